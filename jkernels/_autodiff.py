@@ -1,0 +1,193 @@
+"""JVP and transpose rules, and the differentiable entry points.
+
+The JVP of `forward` binds `tangent`, whose transpose binds `backward`, so a training step is one
+call each way. Apart from the gate, `tangent` and `backward` are bilinear, and their own JVPs and
+transposes are again made of those two.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from jkernels import _sharding
+from jkernels._activation import sum_dtype
+from jkernels._call import Call, Names
+from jkernels._geometry import Kind
+from jkernels._primitive import Arrays, backward_p, bind, forward_p, tangent_p
+
+Array = jax.Array
+Types = dict[str, Any]
+
+
+def convolve(call: Call, x: Array, w: Array, bias: Array | None) -> Array:
+    return bind(forward_p, call, ("y",), x=x, w=w, bias=bias)["y"]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def gradients(
+    call: Call, dy: Array, x: Array, w: Array, bias: Array | None
+) -> tuple[Array, Array, Array | None]:
+    _, gate = _forward_with_gate(call, x, w, bias)
+    found = _backward(call, gate, dy, x, w, bias is not None)
+    dbias = None if bias is None else found["dbias"].astype(bias.dtype)
+    return found["dx"], found["dw"].astype(w.dtype), dbias
+
+
+def _forward_with_gate(
+    call: Call, x: Array, w: Array, bias: Array | None = None
+) -> tuple[Array, Array | None]:
+    if call.epilogue.gate_is_output(x.dtype):
+        y = convolve(call, x, w, bias)
+        return y, None if call.epilogue.is_identity else y
+    found = bind(forward_p, call, ("y", "slope"), x=x, w=w, bias=bias)
+    return found["y"], found["slope"]
+
+
+def _tangent(
+    call: Call,
+    like: Any,
+    gate: Array | None = None,
+    x: Array | None = None,
+    w: Array | None = None,
+    tx: Array | None = None,
+    tw: Array | None = None,
+    tbias: Array | None = None,
+) -> Array | None:
+    """`gate * (conv(tx, w) + conv(x, tw) + tbias)`, of the type `like`. None stands for zero."""
+    operands = {}
+    if tx is not None and w is not None:
+        operands |= {"tx": tx, "w": w}
+    if x is not None and tw is not None:
+        operands |= {"x": x, "tw": tw}
+    if operands:
+        return bind(tangent_p, call, ("ty",), **operands, gate=gate, tbias=tbias)["ty"]
+    if tbias is None:
+        return None
+    batch = [1] * len(call.leading(like.shape)[1])
+    own = call.spec.arrange(Kind.Y, [1] * call.spec.rank, tbias.shape[-1], None)
+    row = tbias.astype(sum_dtype(like.dtype)).reshape(*tbias.shape[:-1], *batch, *own)
+    return call.epilogue.gated(gate, _sharding.broadcast(row, like)).astype(like.dtype)
+
+
+def _backward(
+    call: Call, gate: Array | None, dy: Array, x: Array | None, w: Array | None, with_bias: bool
+) -> Arrays:
+    """dx if there is a w, dw if there is an x, and dbias on request."""
+    wanted = {"dx": w is not None, "dw": x is not None, "dbias": with_bias}
+    results = tuple(name for name, want in wanted.items() if want)
+    return bind(backward_p, call, results, dy=dy, gate=gate, x=x, w=w) if results else {}
+
+
+# A JVP rule takes the primals and the nonzero tangents, and returns the results and a list of
+# terms, which add up to the results' tangents.
+Terms = list[dict[str, Any]]
+
+
+def _forward_jvp(call: Call, results: Names, p: Arrays, t: Arrays) -> tuple[Arrays, Terms]:
+    y, gate = _forward_with_gate(call, **p)
+    linear = {"x": p["x"], "w": p["w"], **{f"t{name}": array for name, array in t.items()}}
+    found, tangents = {"y": y}, {"y": _tangent(call, jax.typeof(y), gate, **linear)}
+    if "slope" in results:
+        assert gate is not None
+        found["slope"] = gate
+        if call.epilogue.curve:
+            z: Any = convolve(call.linear, p["x"], p["w"], p.get("bias"))
+            tz: Any = _tangent(call.linear, jax.typeof(y), **linear)
+            wide = sum_dtype(y.dtype)
+            _, tslope = jax.jvp(call.epilogue.slope, (z.astype(wide),), (tz.astype(wide),))
+            tangents["slope"] = tslope.astype(y.dtype)
+    return found, [tangents]
+
+
+def _tangent_jvp(call: Call, results: Names, p: Arrays, t: Arrays) -> tuple[Arrays, Terms]:
+    ty = bind(tangent_p, call, results, **p)["ty"]
+    along = functools.partial(_tangent, call, jax.typeof(ty), p.get("gate"))
+    terms = [
+        along(x=p.get("x"), w=p.get("w"), tx=t.get("tx"), tw=t.get("tw"), tbias=t.get("tbias")),
+        along(x=p.get("tx"), w=p.get("tw"), tx=t.get("x"), tw=t.get("w")),
+    ]
+    if "gate" in t and call.epilogue.curve:
+        terms.append(t["gate"] * bind(tangent_p, call.linear, results, **p | {"gate": None})["ty"])
+    return {"ty": ty}, [{"ty": term} for term in terms]
+
+
+def _backward_jvp(call: Call, results: Names, p: Arrays, t: Arrays) -> tuple[Arrays, Terms]:
+    gate, dy, rest = p.get("gate"), p["dy"], (p.get("x"), p.get("w"), "dbias" in results)
+    terms = [_backward(call, gate, dy, t.get("x"), t.get("w"), False)]
+    if "dy" in t:
+        terms.append(_backward(call, gate, t["dy"], *rest))
+    if "gate" in t and call.epilogue.curve:
+        terms.append(_backward(call.linear, None, t["gate"] * dy, *rest))
+    return _backward(call, gate, dy, *rest), terms
+
+
+# A transpose rule takes the known operands, the types of the unknown ones and the nonzero
+# cotangents, and returns the cotangents of the unknown operands.
+def _forward_transpose(call: Call, known: Arrays, unknown: Types, ct: Arrays) -> dict[str, Any]:
+    if not call.epilogue.is_identity or {"x", "w"} <= set(unknown):
+        raise TypeError(
+            "a convolution can be transposed in x or in w, and only without activation or clamp"
+        )
+    x, w = (known["x"] if "w" in unknown else None), (known["w"] if "x" in unknown else None)
+    found = _backward(call, None, ct["y"], x, w, "bias" in unknown)
+    return {name: found[f"d{name}"] for name in unknown}
+
+
+def _tangent_transpose(call: Call, known: Arrays, unknown: Types, ct: Arrays) -> dict[str, Any]:
+    cotangents = {}
+    for own, other in (("t", ""), ("", "t")):
+        x = known[f"{other}x"] if f"{own}w" in unknown else None
+        w = known[f"{other}w"] if f"{own}x" in unknown else None
+        found = _backward(call, known.get("gate"), ct["ty"], x, w, f"{own}bias" in unknown)
+        cotangents |= {own + name.removeprefix("d"): array for name, array in found.items()}
+    return cotangents
+
+
+def _backward_transpose(call: Call, known: Arrays, unknown: Types, ct: Arrays) -> dict[str, Any]:
+    gate, tx, tw = known.get("gate"), ct.get("dx"), ct.get("dw")
+    if "dy" in unknown:
+        x, w = known.get("x"), known.get("w")
+        return {"dy": _tangent(call, unknown["dy"], gate, x, w, tx, tw, ct.get("dbias"))}
+    x, w = (tx if "w" in unknown else None), (tw if "x" in unknown else None)
+    found = _backward(call, gate, known["dy"], x, w, False)
+    return {"x": found.get("dx"), "w": found.get("dw")}
+
+
+def _register(primitive: Primitive, jvp: Callable[..., Any], transpose: Callable[..., Any]) -> None:
+    def nonzero(names: Names, arrays: Sequence[Any]) -> Arrays:
+        return {n: a for n, a in zip(names, arrays, strict=True) if type(a) is not ad.Zero}
+
+    def jvp_rule(
+        primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, operands: Names, results: Names
+    ) -> tuple[list[Any], list[Any]]:
+        found, terms = jvp(call, results, nonzero(operands, primals), nonzero(operands, tangents))
+        totals = []
+        for name in results:
+            parts = [term[name] for term in terms if term.get(name) is not None]
+            zero = ad.Zero(jax.typeof(found[name]).to_tangent_aval())
+            totals.append(sum(parts[1:], parts[0]) if parts else zero)
+        return [found[name] for name in results], totals
+
+    def transpose_rule(
+        cotangents: Sequence[Any], *arrays: Any, call: Call, operands: Names, results: Names
+    ) -> list[Any]:
+        known = dict(zip(operands, arrays, strict=True))
+        unknown = {n: known.pop(n).aval for n in operands if ad.is_undefined_primal(known[n])}
+        given = nonzero(results, cotangents)
+        found = transpose(call, known, unknown, given) if given else {}
+        return [
+            None if found.get(name) is None else found[name].astype(unknown[name].dtype)
+            for name in operands
+        ]
+
+    ad.primitive_jvps[primitive] = jvp_rule
+    ad.primitive_transposes[primitive] = transpose_rule
+
+
+_register(forward_p, _forward_jvp, _forward_transpose)
+_register(tangent_p, _tangent_jvp, _tangent_transpose)
+_register(backward_p, _backward_jvp, _backward_transpose)

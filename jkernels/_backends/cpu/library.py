@@ -1,0 +1,55 @@
+"""Finds the compiled kernels and registers them with XLA."""
+
+import ctypes
+import functools
+import importlib.metadata
+import itertools
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jaxlib
+
+_FILE = "jkernels/_backends/cpu/libjkernels.so"
+_HANDLERS = ("jkernels_depthwise_forward", "jkernels_depthwise_backward")
+
+
+class Library(NamedTuple):
+    """The instruction sets that can run here, the fastest first; or why there are none."""
+
+    instruction_sets: tuple[str, ...] = ()
+    missing: str | None = None
+
+
+@functools.cache
+def load() -> Library:
+    # An editable install, and a checkout that shadows an install, keep the library in
+    # site-packages rather than beside this file.
+    installs = importlib.metadata.distributions(name="jkernels")
+    paths = [Path(__file__).parents[3] / _FILE, *(str(d.locate_file(_FILE)) for d in installs)]
+    path = next((path for path in paths if Path(path).exists()), None)
+    if path is None:
+        return Library(
+            missing="its library was not built; install jkernels with pip where there is a "
+            "C++17 compiler"
+        )
+    library = ctypes.CDLL(str(path))
+    library.jkernels_jaxlib_version.restype = ctypes.c_char_p
+    built = library.jkernels_jaxlib_version().decode()
+    # Registering handlers from newer headers breaks JAX's whole CPU backend.
+    if _release(built) > _release(jaxlib.__version__):
+        return Library(
+            missing=f"its library was built against jaxlib {built}, which is newer than the "
+            f"running {jaxlib.__version__}; reinstall jkernels"
+        )
+    for name in _HANDLERS:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    name_of = library.jkernels_instruction_set
+    name_of.restype, name_of.argtypes = ctypes.c_char_p, [ctypes.c_size_t]
+    names = itertools.takewhile(bool, map(name_of, itertools.count()))
+    return Library(tuple(name.decode() for name in names))
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]

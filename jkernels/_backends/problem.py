@@ -1,0 +1,80 @@
+"""What a backend is asked to do, and what it must offer."""
+
+import dataclasses
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from jkernels._activation import Epilogue
+from jkernels._geometry import ConvSpec, Kind
+
+Array = jax.Array
+Outputs = tuple[Array, Array | None]
+Gradients = tuple[Array | None, Array | None, Array | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """One device's share of a convolution: `sets` filters, each with its own `batch` images."""
+
+    spec: ConvSpec
+    epilogue: Epilogue
+    sets: int
+    batch: int
+    groups: int
+    dtype: jnp.dtype
+    weight_dtype: jnp.dtype
+    platform: str
+    auto_sharded: bool = False
+    exporting: bool = False
+
+    def shape(self, kind: Kind) -> tuple[int, ...]:
+        leading = (self.sets, self.batch) if kind.has_batch else (self.sets,)
+        return (*leading, *self.spec.shape(kind, self.groups))
+
+    def replace(self, **changes: Any) -> "Problem":
+        return dataclasses.replace(self, **changes)
+
+    def beyond_small_planes(self) -> str | None:
+        """Why this is not a plain channels-last 1D or 2D depthwise layer with a small kernel."""
+        spec = self.spec
+        limits = {
+            "it takes only layout='channels_last'": spec.channels_first,
+            "it takes only 1 or 2 spatial axes": spec.rank > 2,
+            "it takes only a channel multiplier of 1": spec.out_per_group > 1,
+            "it takes only kernels up to 7 a side": max(spec.kernel) > 7,
+            "it takes only strides 1 and 2": any(a.stride > 2 for a in spec.axes),
+            "it takes no dilation": any(a.extent != a.taps for a in spec.axes),
+        }
+        return next((reason for reason, broken in limits.items() if broken), None)
+
+
+class Backend(Protocol):
+    """A module with these functions. Arrays have the shapes that `Problem.shape` gives."""
+
+    def refusal(self, problem: Problem) -> str | None:
+        """Why it cannot run this problem."""
+
+    def reservation(self, problem: Problem) -> str | None:
+        """Why it should not be the default for a problem that it can run."""
+
+    def summary(self, problem: Problem) -> str:
+        """A few words on how it runs this problem."""
+
+    def forward(
+        self, problem: Problem, x: Array, w: Array, bias: Array | None, *, with_slope: bool
+    ) -> Outputs:
+        """y, and on request the epilogue's slope."""
+
+    def backward(
+        self,
+        problem: Problem,
+        dy: Array,
+        gate: Array | None,
+        x: Array | None,
+        w: Array | None,
+        *,
+        with_bias: bool,
+    ) -> Gradients:
+        """dx if there is a w, dw if there is an x, and dbias; the last two in the type of sums."""

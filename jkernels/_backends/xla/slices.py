@@ -1,0 +1,162 @@
+"""Depthwise convolution as a sum of shifted slices, which XLA fuses into one loop.
+
+To keep compile time bounded, the leading axes of a large kernel are walked by a loop.
+"""
+
+import dataclasses
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jkernels._activation import sum_dtype
+from jkernels._backends.problem import Array, Problem
+from jkernels._backends.xla import window
+from jkernels._geometry import Axis, ConvSpec, Kind
+
+SUMMARY = "shifted slices"
+UNROLLED = 64  # taps
+
+
+def correlate(problem: Problem, x: Array, w: Array, *, dtype: jnp.dtype) -> Array:
+    spec = problem.spec
+    return _stencil(spec, _repeat_channels(spec, x), _taps_first(spec, w)).astype(dtype)
+
+
+def input_gradient(problem: Problem, dz: Array, w: Array, *, dtype: jnp.dtype) -> Array:
+    """Inputs that are a stride apart meet the same taps, so each phase is a stencil of its own."""
+    spec, taps, phases = problem.spec, _taps_first(problem.spec, w), []
+    for parts in itertools.product(*map(_phases, spec.axes)):
+        axes, picks = zip(*parts, strict=True)
+        phase = dataclasses.replace(spec, axes=axes)
+        phases.append(_stencil(phase, dz, taps[picks]))
+    dx = _interleave(spec, phases)
+    if spec.out_per_group > 1:
+        axis = dx.ndim + spec.channel_axis
+        split = (*dx.shape[:axis], problem.groups, spec.out_per_group, *dx.shape[axis + 1 :])
+        dx = dx.reshape(split).sum(axis + 1)
+    return dx.astype(dtype)
+
+
+def weight_gradient(problem: Problem, x: Array, dz: Array, *, dtype: jnp.dtype) -> Array:
+    spec = problem.spec
+    x, dz = _padded(spec, _repeat_channels(spec, x)), dz.astype(dtype)
+    on_cpu = problem.platform == "cpu"
+    outer, inner = _split_kernel(spec, min(spec.kernel[-1], UNROLLED) if on_cpu else UNROLLED)
+    spatial = _spatial(spec)
+
+    def reduce(start: tuple[Any, ...]) -> Sequence[Array]:
+        products = [_shifted(spec, x, start + tap) * dz for tap in np.ndindex(inner)]
+        zeros = [np.zeros((), dtype)] * len(products)
+        return lax.reduce(products, zeros, lambda a, b: list(map(operator.add, a, b)), spatial)
+
+    def accumulate(start: tuple[Any, ...]) -> Sequence[Array]:
+        def add_row(row: Array, sums: list[Array]) -> list[Array]:
+            dz_row = lax.dynamic_slice_in_dim(dz, row, 1, axis=1)
+            shifted = [_shifted(spec, x, start + tap, row) for tap in np.ndindex(inner)]
+            return [total + part * dz_row for total, part in zip(sums, shifted, strict=True)]
+
+        zeros = [jnp.zeros_like(dz[:, :1])] * math.prod(inner)
+        return [total.sum(spatial) for total in lax.fori_loop(0, dz.shape[1], add_row, zeros)]
+
+    # XLA's CPU backend vectorises a reduction only along the last axis.
+    by_rows = on_cpu and not spec.channels_first and dz.shape[1] <= 4096
+
+    def some_taps(number: Any) -> Array:
+        sums = (accumulate if by_rows else reduce)(_unravel(number, outer))
+        return jnp.stack(sums)
+
+    count = math.prod(outer)
+    sums = lax.map(some_taps, jnp.arange(count)) if count > 1 else some_taps(0)
+    taps = sums.sum(-2).reshape(*spec.kernel, -1)
+    return jnp.moveaxis(taps, -1, 0)[:, None] if spec.channels_first else taps[..., None, :]
+
+
+def _stencil(spec: ConvSpec, source: Array, taps: Array) -> Array:
+    """Correlates each channel with its taps, `(*K, channels)`, in the type of sums."""
+    taps, channels = taps.astype(sum_dtype(source.dtype)), taps.shape[-1]
+    sizes = [axis.out_size for axis in spec.axes]
+    zeros = jnp.zeros((source.shape[0], *spec.arrange(Kind.Y, sizes, channels, None)), taps.dtype)
+    if 0 in spec.kernel:
+        return zeros
+    source = _padded(spec, source)
+    taps = taps.reshape(*spec.kernel, *spec.arrange(Kind.Y, [1] * spec.rank, channels, None))
+    outer, inner = _split_kernel(spec, UNROLLED)
+
+    def some_taps(number: Any) -> Array:
+        start = _unravel(number, outer)
+        own = taps[start]
+        terms = [_shifted(spec, source, start + tap) * own[tap] for tap in np.ndindex(inner)]
+        return sum(terms[1:], terms[0])
+
+    if not outer:
+        return some_taps(0)
+    return lax.fori_loop(0, math.prod(outer), lambda number, z: z + some_taps(number), zeros)
+
+
+def _shifted(spec: ConvSpec, padded: Array, tap: Sequence[Any], row: Array | None = None) -> Array:
+    """What one tap meets, at every output or at one row of them."""
+    for dim, axis, k in zip(_spatial(spec), spec.axes, tap, strict=True):
+        start, span = k * axis.dilation, (axis.out_size - 1) * axis.stride + 1
+        if row is not None:
+            start, span, row = start + row * axis.stride, 1, None
+        if not isinstance(start, int):
+            padded = lax.dynamic_slice_in_dim(padded, start, span, dim, allow_negative_indices=False)
+            start = 0
+        padded = lax.slice_in_dim(padded, start, start + span, axis.stride, dim)
+    return padded.astype(sum_dtype(padded.dtype))
+
+
+def _phases(a: Axis) -> list[tuple[Axis, slice]]:
+    """For each phase of the input, the axis from dz to it, and its taps in the order it needs."""
+    common = math.gcd(a.stride, a.dilation)
+    count, dilation, phases = -(-a.size // a.stride), a.dilation // common, []
+    for phase in range(min(a.stride, a.size)):
+        taps = [k for k in range(a.taps) if (phase + a.low - k * a.dilation) % a.stride == 0]
+        last = taps[-1] if taps else 0
+        low = (last * a.dilation - phase - a.low) // a.stride
+        high = count + (len(taps) - 1) * dilation - low - a.out_size
+        pick = slice(last, None, -(a.stride // common)) if taps else slice(0, 0)
+        phases.append((Axis(a.out_size, len(taps), 1, dilation, low, high), pick))
+    return phases
+
+
+def _interleave(spec: ConvSpec, phases: list[Array]) -> Array:
+    for dim, axis in reversed(list(zip(_spatial(spec), spec.axes, strict=True))):
+        count, shape = min(axis.stride, axis.size), phases[0].shape
+        merged = (*shape[:dim], shape[dim] * count, *shape[dim + 1 :])
+        stacks = [jnp.stack(phases[i : i + count], dim + 1) for i in range(0, len(phases), count)]
+        phases = [lax.slice_in_dim(s.reshape(merged), 0, axis.size, axis=dim) for s in stacks]
+    return phases[0]
+
+
+def _split_kernel(spec: ConvSpec, most: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The kernel's leading axes, to loop over, and its last axes, with at most `most` taps."""
+    cut = next(i for i in range(spec.rank + 1) if math.prod(spec.kernel[i:]) <= most)
+    return spec.kernel[:cut], spec.kernel[cut:]
+
+
+def _unravel(number: Any, sizes: tuple[int, ...]) -> tuple[Any, ...]:
+    return tuple(number // math.prod(sizes[i + 1 :]) % size for i, size in enumerate(sizes))
+
+
+def _spatial(spec: ConvSpec) -> tuple[int, ...]:
+    first = 2 if spec.channels_first else 1
+    return tuple(range(first, first + spec.rank))
+
+
+def _padded(spec: ConvSpec, array: Array) -> Array:
+    return window.pad(spec, array, [(axis.low, axis.high) for axis in spec.axes])
+
+
+def _repeat_channels(spec: ConvSpec, x: Array) -> Array:
+    return jnp.repeat(x, spec.out_per_group, spec.channel_axis) if spec.out_per_group > 1 else x
+
+
+def _taps_first(spec: ConvSpec, w: Array) -> Array:
+    return jnp.moveaxis(w[:, 0], 0, -1) if spec.channels_first else w[..., 0, :]

@@ -1,0 +1,94 @@
+"""How a convolution's arrays are divided among devices.
+
+Sets, batch and whole groups of channels may be divided, and each follows the first operand, which
+is an x or a y. Space and taps stay whole on every device.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from jkernels._call import KINDS, Call, Names
+
+
+def partition(call: Call, name: str, like_name: str, like: Any) -> PartitionSpec:
+    """The Explicit mesh axes of the array `name`, given the type of an x or a y."""
+    spec, kind = call.spec, KINDS[name]
+    axes = (*like.sharding.spec, *[None] * like.ndim)[: like.ndim]
+    sets, batch = call.leading(axes)
+    channels = axes[spec.channel_axis]
+    parts = math.prod(like.sharding.mesh.shape[axis] for axis in jax.tree.leaves(channels))
+    if spec.groups(KINDS[like_name], like.shape) % parts:
+        channels = None
+    own = spec.arrange(kind, [None] * spec.rank, channels, None)
+    return PartitionSpec(*sets, *(batch if kind.has_batch else ()), *own)
+
+
+def align(call: Call, names: Names, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Makes the operands vary over the same manual axes, and shards them to match the first."""
+    types = [jax.typeof(array) for array in arrays]
+    mesh = next((t.sharding.mesh for t in types if not t.sharding.mesh.empty), None)
+    if mesh is None:
+        return list(arrays)
+    varying = frozenset().union(*(t.manual_axis_type.varying for t in types))
+    aligned = []
+    for name, array, own in zip(names, arrays, types, strict=True):
+        if missing := varying - own.manual_axis_type.varying:
+            array = lax.pcast(array, tuple(a for a in mesh.axis_names if a in missing), to="varying")
+        if mesh.explicit_axes:
+            wanted = jax.NamedSharding(mesh, partition(call, name, names[0], types[0]))
+            if own.sharding != wanted:
+                array = jax.reshard(array, wanted)
+        aligned.append(array)
+    return aligned
+
+
+def broadcast(array: jax.Array, like: Any) -> jax.Array:
+    """Broadcasts to the shape and the sharding of the type `like`."""
+    sharding = like.sharding if like.sharding.mesh.explicit_axes else None
+    return lax.broadcast_in_dim(array, like.shape, range(like.ndim), out_sharding=sharding)
+
+
+def is_auto(like: Any, devices: int) -> bool:
+    """Whether XLA's partitioner, which cannot look inside a kernel, may divide this array."""
+    mesh = like.sharding.mesh
+    return devices > math.prod(mesh.shape[a] for a in (*mesh.explicit_axes, *mesh.manual_axes))
+
+
+def local_shape(call: Call, name: str, like: Any) -> tuple[int, ...]:
+    """The shape of an x or a y on one device."""
+    if not like.sharding.mesh.explicit_axes:
+        return like.shape
+    mesh, axes = like.sharding.mesh, partition(call, name, name, like)
+    parts = [math.prod(mesh.shape[a] for a in jax.tree.leaves(axis)) for axis in axes]
+    return tuple(size // part for size, part in zip(like.shape, parts, strict=True))
+
+
+def on_each_device(
+    function: Callable[..., list[jax.Array]], call: Call, operands: Names, results: Names, like: Any
+) -> Callable[..., list[jax.Array]]:
+    """Runs `function` on each shard of the Explicit axes, and adds up the weight gradients."""
+    mesh = like.sharding.mesh
+    if not mesh.explicit_axes:
+        return function
+    specs = {name: partition(call, name, operands[0], like) for name in operands + results}
+    batch_axes = tuple(jax.tree.leaves(call.leading(tuple(specs[operands[0]]))[1]))
+
+    def shard(*arrays: jax.Array) -> list[jax.Array]:
+        found = dict(zip(results, function(*arrays), strict=True))
+        partial = {name: array for name, array in found.items() if not KINDS[name].has_batch}
+        found |= lax.psum(partial, batch_axes)
+        return list(found.values())
+
+    return jax.shard_map(
+        shard,
+        mesh=mesh,
+        axis_names=set(mesh.explicit_axes),
+        in_specs=tuple(specs[name] for name in operands),
+        out_specs=[specs[name] for name in results],
+        check_vma=False,
+    )
