@@ -20,11 +20,16 @@ def _gelu_slope(z: jax.Array) -> jax.Array:
     return 0.5 * (1 + tanh) * (1 + z * (1 - tanh) * (linear + 3 * cubic * z * z))
 
 
+def _hard_swish(z: jax.Array) -> jax.Array:
+    # Pallas cannot lower the custom derivative inside jax.nn.hard_swish.
+    return z * (jnp.minimum(jnp.maximum(z + 3, 0), 6) * (1 / 6))
+
+
 def _hard_swish_slope(z: jax.Array) -> jax.Array:
     return jnp.where(z <= -3, 0.0, jnp.where(z >= 3, 1.0, z * (1 / 3) + 0.5))
 
 
-CURVES = {"silu": jax.nn.silu, "gelu": jax.nn.gelu, "hard_swish": jax.nn.hard_swish}
+CURVES = {"silu": jax.nn.silu, "gelu": jax.nn.gelu, "hard_swish": _hard_swish}
 _SLOPES = {"silu": _silu_slope, "gelu": _gelu_slope, "hard_swish": _hard_swish_slope}
 
 

@@ -13,7 +13,7 @@ __all__ = ["NAMES", "Backend", "Problem", "select"]
 # Each backend of kernels, with the platform that it runs on.
 _KERNELS: dict[str, tuple[Backend, str]] = {"cpu": (cpu, "cpu"), "mosaic_gpu": (gpu, "cuda")}
 
-NAMES = ("xla", *_KERNELS)
+NAMES = ("xla", *_KERNELS, "mosaic_tpu")
 
 
 class Choice(NamedTuple):
@@ -26,6 +26,8 @@ def select(problem: Problem, implementation: str | None) -> Choice:
     """The backend named, or else the best for this problem. Raises if the one named cannot run."""
     if implementation == "xla":
         return _choose("xla", xla, problem, "as asked")
+    if implementation == "mosaic_tpu":
+        raise ValueError("implementation='mosaic_tpu' cannot run: this release has no TPU kernels")
     if implementation:
         backend, platform = _KERNELS[implementation]
         if refusal := _refusal(backend, platform, problem):

@@ -11,7 +11,7 @@ from jkernels._backends.cpu import library
 from jkernels._backends.problem import Array, Gradients, Outputs, Problem
 from jkernels._geometry import Kind
 
-_CURVES = (None, "silu", "gelu", "hard_swish")  # in the order of Curve in native/problem.h
+CURVES = (None, "silu", "gelu", "hard_swish")  # in the order of Curve in native/problem.h
 
 
 def refusal(problem: Problem) -> str | None:
@@ -45,7 +45,7 @@ def forward(
         instruction_set,
         [x, w, bias],
         [(Kind.Y, True), (Kind.Y, with_slope)],
-        curve=np.int64(_CURVES.index(problem.epilogue.curve)),
+        curve=np.int64(CURVES.index(problem.epilogue.curve)),
     )
     return y, slope
 

@@ -34,7 +34,10 @@ def load() -> Library:
             missing="its library was not built; install jkernels with pip where there is a "
             "C++17 compiler"
         )
-    library = ctypes.CDLL(str(path))
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError as error:
+        return Library(missing=f"its library could not be loaded ({error})")
     library.jkernels_jaxlib_version.restype = ctypes.c_char_p
     built = library.jkernels_jaxlib_version().decode()
     # Registering handlers from newer headers breaks JAX's whole CPU backend.

@@ -132,6 +132,7 @@ class Task {
       const Range columns = Within(Reads(p_.across, b.columns), p_.across.source);
       s.source = stage_;
       s.source_pixel = (s.channels + kLanes - 1) / kLanes * kLanes;
+      if (s.source_pixel % (8 * kLineFloats) == 0) s.source_pixel += kLineFloats;  // no aliasing
       s.source_row = columns.size() * s.source_pixel;
       origin = -rows.first * s.source_row - columns.first * s.source_pixel;
       WithGate([&](auto gated) { Stage({b.image, rows, columns, b.channels}, s.source_pixel, gated); });

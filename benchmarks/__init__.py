@@ -1,0 +1,1 @@
+"""Validates and times jkernels beside its peers. See docs/benchmarks.md."""

@@ -1,0 +1,92 @@
+"""The depthwise layers of real models, and the data that every contender runs them on."""
+
+import dataclasses
+import re
+from typing import Any
+
+import numpy as np
+
+# side/channels/kernel, with s2 for stride 2.
+MODELS = {
+    "mobilenet_v2": "112/32/3 112/96/3s2 56/144/3 56/144/3s2 28/192/3 28/192/3s2 14/384/3 "
+    "14/576/3 14/576/3s2 7/960/3",
+    "mobilenet_v3": "112/16/3 56/72/5s2 28/120/5 14/200/3 14/184/3",
+    "efficientnet_b0": "56/144/5s2 28/240/5 14/672/5 7/1152/5",
+    "convnext_t": "56/96/7 28/192/7 14/384/7 7/768/7",
+    "replknet_31b": "56/128/31 28/256/29 14/512/27 7/1024/13",
+    "deeplab_v3": "32/1536/3d2 33/2048/3d12",
+    "conformer": "L1024/512/31",
+    "mamba": "L2048/1536/4c L4096/4096/4c L2048/8192/4c",
+    "x3d_m": "16x56x56/54/3 16x14x14/216/3",
+}
+SMALL_KERNELS = ("mobilenet_v2", "mobilenet_v3", "efficientnet_b0", "convnext_t")
+SUITES = MODELS | {
+    "small_kernels": " ".join(MODELS[name] for name in SMALL_KERNELS),
+    "neighbours": "96/40/3 75/88/3s2 47/130/3 19/512/3 10/1001/3 33/100/5 37/256/5s2 9/700/5 "
+    "45/128/7 17/330/7",
+    "hopper": "112/32/3@64 112/96/3s2@64 56/144/3@64 14/576/3@256 28/240/5@128 56/144/5s2@128 "
+    "56/96/7@128 14/384/7@256",
+    "all": " ".join(MODELS.values()),
+}
+
+# forward and backward are plain; fused adds a bias and ReLU6; training is forward, then backward.
+PASSES = ("forward", "fused", "backward", "training")
+
+_NOTATION = re.compile(
+    r"(L\d+|\d+(?:x\d+){0,2})/(\d+)/(\d+)(?:s(\d+))?(?:d(\d+))?(c)?(?:@(\d+))?", re.IGNORECASE
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    name: str
+    batch: int
+    sizes: tuple[int, ...]
+    channels: int
+    taps: int
+    stride: int
+    dilation: int
+    causal: bool
+
+    @property
+    def rank(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def padding(self) -> tuple[int, int]:
+        reach = (self.taps - 1) * self.dilation
+        return (reach, 0) if self.causal else (reach // 2, reach // 2)
+
+    @property
+    def out_sizes(self) -> tuple[int, ...]:
+        spare = sum(self.padding) - (self.taps - 1) * self.dilation - 1
+        return tuple((size + spare) // self.stride + 1 for size in self.sizes)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        padding = [self.padding] * self.rank
+        return {"stride": self.stride, "padding": padding, "dilation": self.dilation}
+
+    def cost(self, step: str, itemsize: int) -> tuple[int, int]:
+        """The floating-point operations that touch real data, and the fewest bytes moved."""
+        products = 1
+        for size, outputs in zip(self.sizes, self.out_sizes, strict=True):
+            reads = np.add.outer(np.arange(outputs) * self.stride, np.arange(self.taps) * self.dilation)
+            products *= int(((reads >= self.padding[0]) & (reads < size + self.padding[0])).sum())
+        x, y = int(np.prod(self.sizes)), int(np.prod(self.out_sizes))
+        sums, pixels = {"backward": (2, 2 * x + y), "training": (3, 3 * x + 2 * y)}.get(step, (1, x + y))
+        planes = self.batch * self.channels
+        return 2 * sums * products * planes, pixels * planes * itemsize
+
+
+def parse(word: str, batches: list[int]) -> list[Layer]:
+    """The layers of a suite, or one layer, at each batch size unless it names its own."""
+    if word.lower() in SUITES:
+        return [layer for name in SUITES[word.lower()].split() for layer in parse(name, batches)]
+    match = _NOTATION.fullmatch(word)
+    if not match or 0 in (int(number) for number in re.findall(r"\d+", word)):
+        raise ValueError(f"{word!r} is neither a layer such as 56/144/3s2 nor one of {list(SUITES)}")
+    space, channels, taps, stride, dilation, causal, batch = match.groups()
+    sizes = tuple(map(int, re.findall(r"\d+", space))) * (2 if space.isdigit() else 1)
+    rest = (sizes, int(channels), int(taps), int(stride or 1), int(dilation or 1), bool(causal))
+    return [Layer(word.split("@")[0], n, *rest) for n in ([int(batch)] if batch else batches)]

@@ -1,0 +1,114 @@
+"""The JAX contenders, jkernels and lax, and the hardware's ceilings."""
+
+import functools
+import platform
+import re
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jkernels as jk
+from benchmarks.layers import Layer
+from benchmarks.timing import median_seconds
+from benchmarks.workload import Workload
+
+
+def describe() -> dict[str, str]:
+    device, cpuinfo = jax.devices()[0], Path("/proc/cpuinfo")
+    name = device.device_kind
+    if device.platform == "cpu":
+        models = re.findall(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
+        name = f"{models[0]}, {len(models)} threads" if models else platform.machine()
+    return {"platform": device.platform, "device": name, "jax": jax.__version__}
+
+
+def implementation(layer: Layer, dtype: str) -> str:
+    """The backend that jkernels chooses."""
+    x = jax.ShapeDtypeStruct((layer.batch, *layer.sizes, layer.channels), dtype)
+    w = jax.ShapeDtypeStruct((*[layer.taps] * layer.rank, 1, layer.channels), dtype)
+    return jk.explain(functools.partial(_ours, layer), x, w).splitlines()[1].split(":")[0].strip()
+
+
+def measure(contender: str, work: Workload, step: str, budget: float) -> float:
+    layer = functools.partial(_ours if contender == "jkernels" else _lax, work.layer)
+
+    def training(x: jax.Array, w: jax.Array, _: jax.Array, dy: jax.Array) -> tuple:
+        y, pull_back = jax.vjp(layer, x, w)
+        return y, *pull_back(dy)
+
+    steps: dict[str, Callable[..., Any]] = {
+        "forward": lambda x, w, bias, dy: (layer(x, w),),
+        "fused": lambda x, w, bias, dy: (layer(x, w, bias),),
+        "backward": lambda *args: training(*args)[1:],
+        "training": training,
+    }
+    arrays = (work.whole(work.x), work.w, work.bias, work.whole(work.dy))
+    args, run = [jnp.asarray(array, work.dtype) for array in arrays], jax.jit(steps[step])
+    work.check(step, [np.asarray(result, np.float32) for result in run(*args)])
+    return _seconds(run, args, budget)
+
+
+def flops_ceiling(budget: float) -> float:
+    """The rate of a large float32 matrix product, without tensor cores."""
+    side = 1536 if jax.default_backend() == "cpu" else 8192
+    a = jnp.asarray(np.random.default_rng(0).random((side, side), np.float32))
+    product = jax.jit(functools.partial(jnp.dot, precision="highest"))
+    return 2 * side**3 / min(_seconds(product, [a, a], budget) for _ in range(3))
+
+
+@functools.cache
+def bandwidth_ceiling(size: int, budget: float) -> float:
+    """Bytes read and written in a second, by a copy that moves `size` bytes."""
+    source = jnp.asarray(np.random.default_rng(0).random(size // 8, np.float32))
+    if jax.default_backend() != "cpu":
+        return size / _seconds(jax.jit(jnp.negative), [source], budget)
+    # Reusing the target leaves out page faults, and repeating leaves out the cost of the call.
+    repeats, arrays = max(2**26 // size, 1), [source, -source]
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def there_and_back(pair: list[jax.Array]) -> list[jax.Array]:
+        def step(_: int, pair: list[jax.Array]) -> list[jax.Array]:
+            target = lax.optimization_barrier(-pair[0])
+            return [-target, target]
+
+        return lax.fori_loop(0, repeats, step, pair)
+
+    def run() -> None:
+        arrays[:] = jax.block_until_ready(there_and_back(arrays))
+
+    return 2 * repeats * size / median_seconds(run, budget)
+
+
+def _seconds(run: Callable[..., Any], args: list[jax.Array], budget: float) -> float:
+    if jax.default_backend() != "gpu":
+        return median_seconds(lambda: jax.block_until_ready(run(*args)), budget)
+    from jax.experimental.mosaic.gpu import profiler
+
+    _, milliseconds = profiler.Cupti(finalize=False).measure(run, iterations=10)(*args)
+    return statistics.median(milliseconds) / 1e3
+
+
+def _ours(layer: Layer, x: jax.Array, w: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+    activation = None if bias is None else "relu6"
+    return jk.depthwise_conv(x, w, bias, activation=activation, **layer.options)
+
+
+def _lax(layer: Layer, x: jax.Array, w: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+    space = "DHW"[-layer.rank :]
+    y = lax.conv_general_dilated(
+        x,
+        w,
+        [layer.stride] * layer.rank,
+        [layer.padding] * layer.rank,
+        rhs_dilation=[layer.dilation] * layer.rank,
+        dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
+        feature_group_count=layer.channels,
+        precision="highest",
+    )
+    return y if bias is None else jax.nn.relu6(y + bias)

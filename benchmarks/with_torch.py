@@ -1,0 +1,75 @@
+"""The PyTorch contender, in the better of its two memory layouts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from benchmarks.timing import median_seconds
+from benchmarks.workload import Workload
+
+
+def describe() -> dict[str, str]:
+    return {"torch": torch.__version__}
+
+
+def measure(device: str, work: Workload, step: str, budget: float) -> float:
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = False
+    return min(_measure(device, work, step, budget, last) for last in (True, False))
+
+
+def _measure(device: str, work: Workload, step: str, budget: float, channels_last: bool) -> float:
+    layer = work.layer
+
+    def tensor(array: np.ndarray) -> Any:
+        """A sequence becomes an image of one row, since only images can be channels-last."""
+        found = torch.from_numpy(array).to(device, getattr(torch, work.dtype))
+        found = found.unsqueeze(2) if layer.rank == 1 else found
+        last = torch.channels_last_3d if layer.rank == 3 else torch.channels_last
+        return found.contiguous(memory_format=last if channels_last else torch.contiguous_format)
+
+    x, dy = (tensor(np.moveaxis(work.whole(array), -1, 1)) for array in (work.x, work.dy))
+    w = tensor(np.moveaxis(work.w, (-1, -2), (0, 1)))
+    bias, padding = torch.from_numpy(work.bias).to(x), [layer.padding[0]] * layer.rank
+    if layer.rank == 1:
+        padding.insert(0, 0)
+    axes, (*_, width) = len(padding), layer.out_sizes
+    geometry = ([layer.stride] * axes, padding, [layer.dilation] * axes)
+    convolve = functional.conv3d if layer.rank == 3 else functional.conv2d
+    if layer.causal:  # PyTorch pads both ends, and the surplus outputs are dropped.
+        surplus = convolve(x, w, None, *geometry, layer.channels).shape[-1] - width
+        dy = functional.pad(dy, (0, surplus))
+
+    def forward(bias: Any = None) -> Any:
+        y = convolve(x, w, bias, *geometry, layer.channels)
+        return y[..., :width] if layer.causal else y
+
+    def backward() -> Any:
+        """What autograd would call, without autograd's overhead."""
+        rest = (False, [0] * axes, layer.channels, [True, True, False])
+        return torch.ops.aten.convolution_backward(dy, x, w, None, *geometry, *rest)[:2]
+
+    run: Callable[[], Any] = {
+        "forward": lambda: (forward(),),
+        "fused": lambda: (functional.relu6(forward(bias), inplace=True),),
+        "backward": backward,
+        "training": lambda: (forward(), *backward()),
+    }[step]
+    with torch.inference_mode():
+        results = [(t.squeeze(2) if layer.rank == 1 else t).float().cpu().numpy() for t in run()]
+        dw = [np.moveaxis(results.pop(), (0, 1), (-1, -2))] if len(results) > 1 else []
+        work.check(step, [np.moveaxis(array, 1, -1) for array in results] + dw)
+        return median_seconds(run, budget) if device == "cpu" else _kernel_seconds(run)
+
+
+def _kernel_seconds(run: Callable[[], Any], repeats: int = 10) -> float:
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(repeats):
+            run()
+        torch.cuda.synchronize()
+    on_card = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    return sum(event.time_range.elapsed_us() for event in on_card) / repeats / 1e6

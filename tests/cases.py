@@ -1,0 +1,226 @@
+"""The case table that every backend runs, and the comparison with the float64 reference."""
+
+import dataclasses
+import zlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jkernels as jk
+from jkernels import _conv, _lowering
+
+ACTIVATIONS = (None, "relu", "relu6", "silu", "gelu", "hard_swish")
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    shape: tuple  # of x, channels-last whatever the layout
+    kernel: tuple
+    stride: object = 1
+    padding: object = "SAME"
+    dilation: object = 1
+    multiplier: int = 1
+    layout: str = "channels_last"
+    bias: bool = True
+    activation: object = None
+    clamp: object = None
+    dtype: str = "float32"
+    weight_dtype: object = None
+
+    def __str__(self):
+        fields = dataclasses.fields(self)
+        changed = [f.name for f in fields if getattr(self, f.name) != f.default]
+        return "-".join(f"{name}={getattr(self, name)}" for name in changed).replace(" ", "")
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def options(self):
+        names = ("stride", "padding", "dilation", "layout", "activation", "clamp")
+        return {name: getattr(self, name) for name in names}
+
+    def draw(self):
+        """Seeded x, w, bias and dy."""
+        random = np.random.default_rng(zlib.crc32(str(self).encode()))
+        batch, *sizes, channels = self.shape
+        outputs, weight_dtype = channels * self.multiplier, self.weight_dtype or self.dtype
+
+        def normal(shape, dtype, scale=1):
+            return (scale * random.standard_normal(shape)).astype(jnp.dtype(dtype))
+
+        first = self.layout == "channels_first"
+        x = normal((batch, channels, *sizes) if first else self.shape, self.dtype)
+        w_shape = (outputs, 1, *self.kernel) if first else (*self.kernel, 1, outputs)
+        w = normal(w_shape, weight_dtype, 3 / np.prod(self.kernel) ** 0.5)
+        bias = normal(outputs, weight_dtype) if self.bias else None
+
+        # Where rounding could put z on either side of a kink, the gradient has no one right value.
+        plain = self.options | {"clamp": None}
+        z = jk.reference.depthwise_conv(x, w, bias, **plain | {"activation": None})
+        dy = normal(z.shape, self.dtype)
+        for kink in {"relu": [0], "relu6": [0, 6], "hard_swish": [-3, 3]}.get(self.activation, []):
+            dy[abs(z - kink) < 1e-4] = 0
+        for bound in set(self.clamp or ()) - {None}:
+            dy[abs(jk.reference.depthwise_conv(x, w, bias, **plain) - bound) < 1e-4] = 0
+        return x, w, bias, dy
+
+    def problem(self, platform):
+        """The case as a backend sees it."""
+        x, w, bias, _ = self.draw()
+        call, x, _, _ = _conv._depthwise(x, w, bias, *self.options.values(), None)
+        return _lowering.describe(call, "x", jax.typeof(x), platform, 1)
+
+
+# Elementwise relative error: one rounding. Error relative to the largest element: the sums'.
+ROUNDING = {"float64": 2.0**-53, "float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
+SUMS = {"float64": 1e-13, "float32": 5e-6, "float16": 5e-6, "bfloat16": 5e-6}
+
+
+def assert_close(actual, expected, *, slack=0.0, name=""):
+    dtype = actual.dtype.name
+    assert actual.shape == expected.shape, name
+    largest = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+    np.testing.assert_allclose(
+        np.asarray(actual, np.float64),
+        expected,
+        rtol=ROUNDING[dtype],
+        atol=(SUMS[dtype] + slack) * largest,
+        err_msg=name,
+    )
+
+
+def assert_matches_reference(case, y, gradients):
+    x, w, bias, dy = case.draw()
+    assert y.dtype == x.dtype
+    assert_close(y, jk.reference.depthwise_conv(x, w, bias, **case.options), name="y")
+    # A curve's slope is stored in x's type, and a GPU rounds its product with dy to that type too.
+    slack = 2 * ROUNDING[case.dtype] if case.activation in ("silu", "gelu", "hard_swish") else 0
+    expected = jk.reference.depthwise_conv_backward(dy, x, w, bias, **case.options)
+    for name, *three in zip(("dx", "dw", "dbias"), gradients, expected, (x, w, bias), strict=True):
+        actual, wanted, operand = three
+        if operand is None:
+            assert actual is None
+        else:
+            assert actual.dtype == operand.dtype, name
+            assert_close(actual, wanted, slack=slack, name=name)
+
+
+def check(case, implementation):
+    """Runs a case through the public function and `jax.vjp`."""
+
+    def both_ways(x, w, bias, dy):
+        options = case.options | {"implementation": implementation}
+        y, pull_back = jax.vjp(lambda *args: jk.depthwise_conv(*args, **options), x, w, bias)
+        return y, pull_back(dy)
+
+    assert_matches_reference(case, *jax.jit(both_ways)(*case.draw()))
+
+
+def check_backend(case, backend, problem, forward=None, backward=None):
+    """Runs a case on a backend's own functions, which take these extra arguments."""
+
+    def both_ways(*arrays):
+        x, w, bias, dy = jax.tree.map(lambda array: array[None], arrays)
+        with_slope = not problem.epilogue.gate_is_output(x.dtype)
+        y, slope = backend.forward(problem, x, w, bias, with_slope=with_slope, **forward or {})
+        gate = None if problem.epilogue.is_identity else slope if with_slope else y
+        dx, *others = backend.backward(problem, dy, gate, x, w, with_bias=case.bias, **backward or {})
+        others = jax.tree.map(lambda array: array.astype(w.dtype), others)
+        return jax.tree.map(lambda array: array[0], (y, (dx, *others)))
+
+    assert_matches_reference(case, *jax.jit(both_ways)(*case.draw()))
+
+
+# Channels-last, 1D or 2D, up to 7 taps, strides 1 and 2: every backend takes these.
+SHARED = [
+    Case((2, 7, 9, 16), (3, 3), activation="relu6"),
+    Case((1, 9, 8, 40), (3, 3), stride=2, bias=False),
+    Case((1, 6, 5, 8), (5, 5), activation="silu"),
+    Case((1, 7, 8, 24), (5, 5), stride=2, activation="hard_swish"),
+    Case((1, 4, 5, 8), (7, 7), activation="gelu", clamp=(-0.1, 2.0)),
+    Case((1, 9, 8, 8), (7, 7), stride=2, padding=3, activation="relu"),
+    Case((1, 15, 6, 8), (3, 3), padding=((-2, 1), (-2, 1))),
+    Case((1, 5, 7, 8), (3, 5), stride=(2, 1), padding=((4, 0), (1, -1)), clamp=(None, 0.5)),
+    Case((1, 4, 6, 8), (2, 4), stride=(1, 2), padding="SAME_LOWER"),
+    Case((1, 5, 5, 8), (1, 1), stride=2, padding="VALID"),
+    Case((3, 1, 1, 8), (3, 3)),
+    Case((2, 37, 16), (4,), padding="CAUSAL", activation="silu"),
+    Case((2, 1, 8), (2,), padding="CAUSAL", bias=False),
+    Case((1, 21, 8), (7,), stride=2, padding=(5, 9)),
+]
+
+# Only the xla backend takes these.
+GENERAL = [
+    Case((2, 9, 8, 4), (3, 3), stride=2, multiplier=2),
+    Case((2, 9, 8, 4), (7, 7), stride=2, multiplier=2, layout="channels_first"),
+    Case((2, 9, 8, 3), (3, 5), layout="channels_first", clamp=(0, 1)),
+    Case((1, 12, 11, 3), (3, 3), dilation=(2, 12), activation="gelu"),
+    Case((1, 13, 11, 3), (3, 4), stride=(2, 4), dilation=(2, 6)),
+    Case((2, 3, 4), (1,), stride=3),
+    Case((2, 2, 4), (2,), stride=5, padding=(3, 4)),
+    Case((1, 3, 2), (2,), padding=(-5, 6)),
+    Case((1, 8, 8, 2), (13, 13), activation="silu"),
+    Case((1, 90, 2), (70,), dilation=2, padding="CAUSAL", layout="channels_first"),
+    Case((1, 5000, 2), (3,)),
+    Case((2, 4, 5, 6, 3), (3, 3, 3), stride=(1, 2, 2), activation="relu"),
+    Case((1, 5, 4, 6, 2), (5, 5, 5), layout="channels_first", multiplier=3),
+]
+
+
+def random_cases(seed, count, *, general):
+    """Seeded cases: of every kind, or of the kind in SHARED at any channel count."""
+    random, cases = np.random.default_rng(seed), []
+
+    def pick(*choices):
+        return choices[random.integers(len(choices))]
+
+    def integers(low, high, count):
+        return tuple(random.integers(low, high + 1, count).tolist())
+
+    while len(cases) < count:
+        rank = pick(1, 2, 2, 3) if general else pick(1, 2, 2)
+        sizes = integers(1, 9 if general else pick(4, 20, 70), rank)
+        kernel = integers(1, 3 if rank == 3 else 7, rank)
+        dilation = integers(1, 3 if general else 1, rank)
+        padding = tuple(zip(integers(-2, 7, rank), integers(-2, 7, rank), strict=True))
+        axes = zip(sizes, kernel, dilation, padding, strict=True)
+        if any((taps - 1) * step >= size + sum(pad) for size, taps, step, pad in axes):
+            continue
+        channels = pick(1, 2, 5) if general else pick(1, 3, 4, 7, 8, 9, 15, 16, 17, 33, 70, 200)
+        cases.append(
+            Case(
+                (pick(1, 2, 3), *sizes, channels),
+                kernel,
+                stride=integers(1, 3 if general else 2, rank),
+                padding=pick(padding, padding, "SAME"),
+                dilation=dilation,
+                multiplier=pick(1, 2) if general else 1,
+                layout=pick("channels_last", "channels_first") if general else "channels_last",
+                bias=pick(True, False),
+                activation=pick(None, *ACTIVATIONS),
+                clamp=pick(None, None, (-0.2, 1.5), (0.5, None)),
+                dtype=pick("float32", "bfloat16", "float16") if general else "float32",
+            )
+        )
+    return cases
+
+
+# At, below and above the edges of the CPU kernel's vectors, tiles, blocks and tasks.
+CPU_EDGES = [
+    *(Case((1, 3, 9, c), (3, 3), activation="relu6") for c in (1, 3, 4, 5, 7, 9, 15, 17, 31, 33)),
+    *(
+        Case((1, 3, width, 16), (taps, taps), stride=stride)
+        for taps, stride in ((3, 1), (3, 2), (5, 2), (7, 1))
+        for width in (7, 8, 9, 13, 14, 15, 29, 57)
+    ),
+    Case((3, 57, 55, 72), (3, 3), activation="relu6"),
+    Case((2, 30, 29, 200), (5, 5), stride=2, activation="silu"),
+    Case((2, 15, 14, 384), (7, 7)),
+    Case((2, 19, 150, 100), (7, 7), activation="relu"),
+    Case((1, 4, 3, 4100), (3, 3), activation="relu"),
+    Case((2, 3000, 40), (4,), padding="CAUSAL", activation="silu"),
+    Case((5, 112, 111, 35), (3, 3), stride=2, activation="relu6"),
+    Case((1, 2, 2, 8), (3, 3), padding=40),
+]

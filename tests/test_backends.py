@@ -1,0 +1,56 @@
+"""The case table, through the public function, on every backend that runs on this device."""
+
+import jax
+import pytest
+
+from jkernels._backends import xla
+from tests.cases import GENERAL, SHARED, Case, check, check_backend, random_cases
+
+NARROW = [
+    {"dtype": "bfloat16"},
+    {"dtype": "float16"},
+    {"dtype": "bfloat16", "weight_dtype": "float32"},
+]
+
+
+@pytest.mark.parametrize("case", SHARED, ids=str)
+def test_shared_cases(case, implementation):
+    check(case, implementation)
+
+
+@pytest.mark.parametrize("case", GENERAL + random_cases(1, 30, general=True), ids=str)
+def test_general_cases(case):
+    check(case, "xla")
+
+
+@pytest.mark.parametrize("types", NARROW, ids=str)
+@pytest.mark.parametrize("case", SHARED[:3], ids=str)
+@pytest.mark.parametrize("name", ["xla", pytest.param("mosaic_gpu", marks=pytest.mark.card)])
+def test_16_bit_types(name, case, types):
+    check(case.but(**types), name)
+
+
+def test_weights_narrower_than_x(implementation):
+    check(Case((2, 6, 5, 12), (3, 3), weight_dtype="bfloat16"), implementation)
+
+
+@pytest.mark.parametrize("case", [SHARED[0], SHARED[4], GENERAL[1]], ids=str)
+def test_float64(case):
+    with jax.enable_x64():
+        check(case.but(dtype="float64"), None)
+
+
+def test_float32_with_x64_enabled(implementation):
+    with jax.enable_x64():
+        check(SHARED[0], implementation)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize(
+    "case",
+    [*SHARED[::3], *GENERAL, *(case.but(**types) for case in SHARED[:3] for types in NARROW)],
+    ids=str,
+)
+def test_methods_that_xla_uses_on_accelerators(case, platform):
+    check_backend(case, xla, case.problem(platform))

@@ -1,0 +1,102 @@
+"""Which backend runs, what `explain` says of it, and that the two agree."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+import jkernels as jk
+from tests.cases import Case
+from tests.plain import BIAS, W, X, gradient, ours, plain
+
+pytestmark = pytest.mark.host
+
+BASE = Case((2, 9, 9, 16), (3, 3))
+
+
+def layer(case, **options):
+    return functools.partial(jk.depthwise_conv, **case.options, **options), *case.draw()[:3]
+
+
+def test_the_cpu_kernel_is_the_default():
+    f, *args = layer(BASE)
+    assert "cpu: C++ kernel" in jk.explain(f, *args)
+    assert "jkernels_depthwise_forward" in jax.jit(f).lower(*args).as_text()
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        (BASE.but(layout="channels_first"), "only layout='channels_last'"),
+        (BASE.but(shape=(1, 4, 4, 4, 8), kernel=(3, 3, 3)), "only 1 or 2 spatial axes"),
+        (BASE.but(multiplier=2), "multiplier of 1"),
+        (BASE.but(kernel=(3, 9)), "up to 7 a side"),
+        (BASE.but(stride=(1, 3)), "strides 1 and 2"),
+        (BASE.but(dilation=2), "no dilation"),
+        (BASE.but(dtype="bfloat16"), "only float32, and x is bfloat16"),
+    ],
+    ids=str,
+)
+def test_what_the_cpu_kernel_declines(case, reason):
+    f, *args = layer(case)
+    assert "xla: shifted slices" in jk.explain(f, *args)
+    assert reason in jk.explain(f, *args)
+    assert "jkernels_depthwise" not in jax.jit(f).lower(*args).as_text()
+    with pytest.raises(ValueError, match=f"implementation='cpu' cannot run.*{reason}"):
+        f(*args, implementation="cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("mosaic_gpu", "runs on cuda, and this program is compiled for cpu"),
+        ("mosaic_tpu", "no TPU kernels"),
+    ],
+)
+def test_a_kernel_for_another_platform(name, reason):
+    f, *args = layer(BASE, implementation=name)
+    with pytest.raises(ValueError, match=reason):
+        f(*args)
+
+
+def test_a_cached_jit_keeps_each_choice_apart():
+    f = jax.jit(jk.depthwise_conv, static_argnames="implementation")
+    for name in ("cpu", "xla", "cpu"):
+        text = f.lower(X, W, implementation=name).as_text()
+        assert ("jkernels_depthwise" in text) == (name == "cpu")
+
+
+@pytest.mark.parametrize(
+    ("platform", "case", "uses_lax"),
+    [
+        ("cuda", BASE, True),
+        ("cuda", BASE.but(dilation=2), False),
+        ("cuda", Case((2, 40, 16), (4,)), False),
+        ("tpu", BASE, True),
+        ("cpu", BASE, False),
+    ],
+    ids=str,
+)
+def test_the_method_of_the_xla_backend(platform, case, uses_lax):
+    f, *args = layer(case, implementation="xla")
+    text = jax.jit(gradient(f)).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+    assert ("stablehlo.convolution" in text) == uses_lax
+
+
+def test_explain_looks_inside_and_lists_both_passes():
+    def model(params, x, mode):
+        assert mode == "train"
+        step = jax.checkpoint(lambda x, _: (ours("relu", None)(x, params["w"], None), None))
+        return plain(None)(jax.jit(lambda x: lax.scan(step, x, length=2)[0])(x), W, BIAS).sum()
+
+    x = jax.ShapeDtypeStruct(X.shape, jnp.float32)
+    report = jk.explain(jax.grad(model), {"w": W}, x, "train")
+    assert "1. depthwise forward of float32[2,5,6,16], kernel 3x3\n   cpu:" in report
+    assert "depthwise backward" in report
+    assert "lax convolution of float32[2,5,6,16] with float32[3,3,1,16]" in report
+
+
+def test_explain_with_no_convolution():
+    assert jk.explain(jnp.sin, X) == "No convolutions."

@@ -1,0 +1,104 @@
+"""Four virtual CPU devices in a 2x2 mesh, against the unsharded result."""
+
+import re
+
+import jax
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jkernels as jk
+from jkernels._backends import xla
+from tests.plain import BIAS, XS, W, X, assert_trees_close, gradient, ours, plain
+
+pytestmark = pytest.mark.host
+
+CHANNELS = P(None, None, None, "m")
+SPECS = {
+    "batch": (P("d"), P(), P()),
+    "channels": (CHANNELS, CHANNELS, P("m")),
+    "both": (P("d", None, None, "m"), CHANNELS, P("m")),
+}
+
+
+def mesh(kind):
+    return jax.make_mesh((2, 2), ("d", "m"), axis_types=(kind, kind))
+
+
+def place(kind, specs, args=(X, W, BIAS)):
+    return [jax.device_put(a, jax.NamedSharding(mesh(kind), s)) for a, s in zip(args, specs, strict=True)]
+
+
+def run(transform, args, f=None):
+    """Checks the result, and returns the compiled program."""
+    compiled = jax.jit(transform(f or ours("silu", None))).lower(*args).compile()
+    assert_trees_close(compiled(*args), jax.jit(transform(plain("silu")))(*jax.device_get(args)))
+    return compiled.as_text()
+
+
+def count(text, collective):
+    return len(re.findall(rf" {collective}(?:-start)?\(", text))
+
+
+@pytest.mark.parametrize("specs", SPECS)
+def test_explicit_axes_keep_the_kernel(specs):
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        text = run(gradient, place(AxisType.Explicit, SPECS[specs]))
+    assert "jkernels_depthwise_backward" in text
+    assert count(text, "all-gather") == 0
+    assert count(text, "all-reduce") == (specs != "channels")
+
+
+def test_explicit_axes_without_a_current_mesh():
+    args = place(AxisType.Explicit, SPECS["both"])
+    assert "jkernels_depthwise_forward" in run(lambda f: f, args)
+    assert_trees_close(ours("silu", None)(*args), plain("silu")(X, W, BIAS))
+
+
+@pytest.mark.parametrize(
+    ("transform", "specs", "x"),
+    [
+        (gradient, (P(None, None, "d"), P(), P()), X),
+        (lambda f: jax.vmap(gradient(f), (0, None, None)), SPECS["batch"], XS),
+        (lambda f: lambda *a: jax.jvp(gradient(f), a, a)[1], SPECS["both"], X),
+        (lambda f: jax.grad(lambda *a: f(*a).sum(), 2), SPECS["both"], X),
+    ],
+    ids=["space", "per_example", "second_order", "bias_only"],
+)
+def test_explicit_axes_under_other_transforms(transform, specs, x):
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        assert "jkernels_depthwise" in run(transform, place(AxisType.Explicit, specs, (x, W, BIAS)))
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "xla"])
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_inside_shard_map(check_vma, implementation):
+    specs = SPECS["both"]
+    f = jax.shard_map(
+        ours("silu", implementation),
+        mesh=mesh(AxisType.Auto),
+        in_specs=specs,
+        out_specs=specs[0],
+        check_vma=check_vma,
+    )
+    assert count(run(gradient, place(AxisType.Auto, specs), f), "all-gather") == 0
+
+
+@pytest.mark.parametrize("specs", SPECS)
+def test_auto_axes_take_xla_and_gather_nothing(specs):
+    args = place(AxisType.Auto, SPECS[specs])
+    text = run(gradient, args)
+    assert "jkernels_depthwise" not in text
+    assert count(text, "all-gather") == 0
+    assert "Auto mesh axes" in jk.explain(ours("silu", None), *args)
+
+
+def test_auto_axes_do_not_double_the_weight_gradient_of_lax(monkeypatch):
+    monkeypatch.setattr(xla, "_method", lambda problem: xla.convolution)
+    args = place(AxisType.Auto, SPECS["batch"])
+    assert "convolution(" in run(gradient, args, ours("silu", "xla"))
+
+
+def test_a_named_kernel_runs_under_auto_axes():
+    args = place(AxisType.Auto, SPECS["both"])
+    assert "jkernels_depthwise_backward" in run(gradient, args, ours("silu", "cpu"))
