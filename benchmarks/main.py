@@ -94,7 +94,7 @@ def main() -> None:
                     if name == "jkernels":
                         sys.exit(1)
             flops, moved = layer.cost(step, 4 if dtype == "float32" else 2)
-            bandwidth = jax("bandwidth_ceiling", 2 ** max(moved.bit_length() - 1, 16), budget)
+            bandwidth = jax("bandwidth_ceiling", 2 ** max(moved.bit_length() - 1, 19), budget)
             floor = max(flops / setup["peak_flops"], moved / bandwidth)
             rows.append(report.Row(layer.name, layer.batch, step, implementation, seconds, floor))
             print(f"{report.line(rows[-1], [*contenders])}  [{number}/{len(chosen)}]", flush=True)

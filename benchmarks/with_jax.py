@@ -1,10 +1,12 @@
 """The JAX contenders, jkernels and lax, and the hardware's ceilings."""
 
 import functools
+import os
 import platform
 import re
 import statistics
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -65,24 +67,18 @@ def flops_ceiling(budget: float) -> float:
 @functools.cache
 def bandwidth_ceiling(size: int, budget: float) -> float:
     """Bytes read and written in a second, by a copy that moves `size` bytes."""
-    source = jnp.asarray(np.random.default_rng(0).random(size // 8, np.float32))
+    source = np.random.default_rng(0).random(size // 8, np.float32)
     if jax.default_backend() != "cpu":
-        return size / _seconds(jax.jit(jnp.negative), [source], budget)
-    # Reusing the target leaves out page faults, and repeating leaves out the cost of the call.
-    repeats, arrays = max(2**26 // size, 1), [source, -source]
+        return size / _seconds(jax.jit(jnp.negative), [jnp.asarray(source)], budget)
+    threads, repeats = os.cpu_count() or 1, max(2**28 // size, 1)
+    sources, targets = (np.array_split(array, threads) for array in (source, source.copy()))
 
-    @functools.partial(jax.jit, donate_argnums=0)
-    def there_and_back(pair: list[jax.Array]) -> list[jax.Array]:
-        def step(_: int, pair: list[jax.Array]) -> list[jax.Array]:
-            target = lax.optimization_barrier(-pair[0])
-            return [-target, target]
+    def copy(target: np.ndarray, source: np.ndarray) -> None:
+        for _ in range(repeats):
+            np.copyto(target, source)
 
-        return lax.fori_loop(0, repeats, step, pair)
-
-    def run() -> None:
-        arrays[:] = jax.block_until_ready(there_and_back(arrays))
-
-    return 2 * repeats * size / median_seconds(run, budget)
+    with ThreadPoolExecutor(threads) as pool:
+        return repeats * size / median_seconds(lambda: [*pool.map(copy, targets, sources)], budget)
 
 
 def _seconds(run: Callable[..., Any], args: list[jax.Array], budget: float) -> float:

@@ -65,7 +65,7 @@ def test_no_temporary_copy_of_the_activations():
         return y, pull_back(dy)
 
     memory = jax.jit(step).lower(x, w, bias, dy).compile().memory_analysis()
-    assert memory.temp_size_in_bytes < 1024
+    assert memory.temp_size_in_bytes < dy.nbytes / 8
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Inputs of the kinds that have broken other libraries."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +9,8 @@ import jkernels as jk
 from tests.cases import ACTIVATIONS, Case, assert_close, check
 
 
-@pytest.mark.parametrize(("taps", "stride"), itertools.product([(3, 3), (5, 5), (2, 7)], [1, 2]))
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("taps", [(3, 3), (5, 5), (2, 7)])
 @pytest.mark.parametrize("plane", [(1, 1), (4, 7), (9, 67)])
 def test_channels_first_with_bias_and_clamp(plane, taps, stride):
     random = np.random.default_rng(0)

@@ -146,8 +146,14 @@ def test_explicit_backward_is_differentiable_and_maps(implementation):
 
 def test_no_retrace_under_jit():
     chex.clear_trace_counter()
-    f = jax.jit(chex.assert_max_traces(ours("relu", None), 1))
-    assert_trees_close([f(X * scale, W, BIAS) for scale in (1, 2)], [plain("relu")(X * scale, W, BIAS) for scale in (1, 2)])
+
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def f(x):
+        return ours("relu", None)(x, W, BIAS)
+
+    for x in XS:
+        assert_trees_close(f(x), plain("relu")(x, W, BIAS))
 
 
 @pytest.mark.parametrize("batch", ["2", "n"])

@@ -42,7 +42,13 @@ Index Work(const Problem& p) {
   return products * (!!p.target + !!p.partner) + kWorkPerFloat * FloatsMoved(p);
 }
 
-Index Tasks(const Problem& p) { return min(Work(p) / kWorkPerTask, kMaxTasks); }
+// The tasks that the work is worth, for one set of weights.
+Index Tasks(const Problem& p) { return min(Work(p) / kWorkPerTask, kMaxTasks) / p.sets; }
+
+// A task packs its own taps and keeps its own sums, which only enough pixels repay.
+Index MaxRuns(const Problem& p) {
+  return max<Index>(p.batch * p.down.target * p.across.target / (p.backward ? 256 : 128), 1);
+}
 
 // Pixels whose distance has a large power of two in it fall into few sets of the first-level
 // cache, so that a tile evicts its own sources.
@@ -55,36 +61,43 @@ bool Aliases(const Problem& p, const Build& build) {
 Blocking ChooseBlocking(const Problem& p, const Build& build) {
   const Index vectors = p.channels / build.lanes, taps = p.down.taps * p.across.taps;
   const bool reuses_much = taps > 9 * p.down.stride * p.across.stride * p.down.spread;
+  const bool few_pixels = p.batch * p.down.target * p.across.target < 256;
   Blocking b;
   b.staged = p.gate || (reuses_much && Aliases(p, build));
   b.prefetch = FloatsMoved(p) > kCachedFloats;
 
   // From memory, a block takes whole pixels, so that it reads one long stretch. From cache, it
   // takes few enough channels for its sources to stay in the first level.
-  const Index channels = b.prefetch ? 8192 : reuses_much ? 32 : 96;
+  const Index channels = b.prefetch ? 8192 : reuses_much || few_pixels ? 32 : 256;
   b.vectors = EvenPart(vectors, channels / build.lanes);
   b.prefetch &= b.vectors == vectors;
 
-  // With few pixels, tasks divide the channels, so that no two pack the same taps.
-  const bool few_pixels = p.batch * p.down.target * p.across.target < 1024;
-  const Index group_channels = few_pixels ? 64 : 1024;
-  b.group_vectors = min(vectors, b.vectors * max<Index>(group_channels / build.lanes / b.vectors, 1));
-
   // A tile walks down its block. Where memory is the limit, a short walk keeps accesses in order.
-  Index rows = b.staged || reuses_much || p.across.target <= 2 * build.tile ? 16 : 4;
+  const bool in_order = !b.staged && !reuses_much && p.across.target > 2 * build.tile;
+  Index rows = in_order ? 4 * p.down.spread : 16, columns = p.down.target == 1 ? 256 : 128;
   if (b.prefetch && !b.staged && !p.backward) rows = 2;
-  Index columns = p.down.target == 1 ? 256 : 128;
   const auto staged_floats = [&] {
     return Reach(p.down, rows) * Reach(p.across, columns) * b.vectors * build.lanes;
   };
   while (b.staged && staged_floats() > kMaxStageFloats && (rows > 8 || columns > 16)) {
     (rows > 8 ? rows : columns) /= 2;
   }
-  const Index strips = CeilDiv(Width(p.across), columns);
-  const Index planes = p.sets * p.batch * strips * CeilDiv(vectors, b.group_vectors);
-  while (rows > (b.staged ? 8 : 4) && planes * CeilDiv(p.down.target, rows) < Tasks(p)) rows /= 2;
-  b.rows = EvenPart(p.down.target, rows);
   b.columns = RoundUp(EvenPart(Width(p.across), columns), build.tile);
+
+  // Where the pixels give too few tasks, divide the channels, and after them the rows. Threads that
+  // share a pixel slow each other down, so a layer that memory limits avoids the first.
+  const auto runs = [&] {
+    const Index blocks = CeilDiv(p.down.target, rows) * CeilDiv(Width(p.across), b.columns);
+    return min(p.batch * blocks, MaxRuns(p));
+  };
+  const Index tasks = clamp<Index>(Tasks(p), 1, 32);
+  const bool divide = !b.prefetch && (reuses_much || MaxRuns(p) < 4);
+  const Index group_channels = divide ? clamp<Index>(p.channels * runs() / tasks, 64, 1024) : 1024;
+  const Index parts = max<Index>(group_channels / build.lanes / b.vectors, 1);
+  b.group_vectors = b.vectors * EvenPart(CeilDiv(vectors, b.vectors), parts);
+  const Index wanted = min(tasks / CeilDiv(vectors, b.group_vectors), MaxRuns(p));
+  while (rows > (b.staged || reuses_much ? 8 : 4) && runs() < wanted) rows /= 2;
+  b.rows = EvenPart(p.down.target, rows);
   return b;
 }
 
@@ -96,12 +109,9 @@ Plan MakePlan(const Problem& p, const Build& build) {
   plan.bands = CeilDiv(p.down.target, plan.rows);
   plan.strips = CeilDiv(Width(p.across), plan.columns);
   plan.groups = CeilDiv(p.channels / build.lanes, plan.group_vectors);
-
-  // Each task packs its own taps and keeps its own sums, which only enough pixels repay.
-  const Index work = Work(p), pixels = p.batch * p.down.target * p.across.target;
-  const Index runs = min(Tasks(p) / (p.sets * plan.groups), pixels / (p.backward ? 192 : 96));
-  plan.runs = clamp<Index>(runs, 1, p.batch * plan.bands * plan.strips);
-  plan.useful_threads = clamp<Index>(work / kWorkPerThread, 1, p.sets * plan.groups * plan.runs);
+  const Index blocks = p.batch * plan.bands * plan.strips;
+  plan.runs = clamp<Index>(Tasks(p) / plan.groups, 1, min(blocks, MaxRuns(p)));
+  plan.useful_threads = clamp<Index>(Work(p) / kWorkPerThread, 1, p.sets * plan.groups * plan.runs);
 
   // A ragged last vector makes a block or group one vector wider, and a staged pixel is padded.
   const Index staged_pixels = Reach(p.down, plan.rows) * Reach(p.across, plan.columns);
