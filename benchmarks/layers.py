@@ -71,10 +71,14 @@ class Layer:
         """The floating-point operations that touch real data, and the fewest bytes moved."""
         products = 1
         for size, outputs in zip(self.sizes, self.out_sizes, strict=True):
-            reads = np.add.outer(np.arange(outputs) * self.stride, np.arange(self.taps) * self.dilation)
+            reads = np.add.outer(
+                np.arange(outputs) * self.stride, np.arange(self.taps) * self.dilation
+            )
             products *= int(((reads >= self.padding[0]) & (reads < size + self.padding[0])).sum())
         x, y = int(np.prod(self.sizes)), int(np.prod(self.out_sizes))
-        sums, pixels = {"backward": (2, 2 * x + y), "training": (3, 3 * x + 2 * y)}.get(step, (1, x + y))
+        sums, pixels = {"backward": (2, 2 * x + y), "training": (3, 3 * x + 2 * y)}.get(
+            step, (1, x + y)
+        )
         planes = self.batch * self.channels
         return 2 * sums * products * planes, pixels * planes * itemsize
 
@@ -85,7 +89,9 @@ def parse(word: str, batches: list[int]) -> list[Layer]:
         return [layer for name in SUITES[word.lower()].split() for layer in parse(name, batches)]
     match = _NOTATION.fullmatch(word)
     if not match or 0 in (int(number) for number in re.findall(r"\d+", word)):
-        raise ValueError(f"{word!r} is neither a layer such as 56/144/3s2 nor one of {list(SUITES)}")
+        raise ValueError(
+            f"{word!r} is neither a layer such as 56/144/3s2 nor one of {list(SUITES)}"
+        )
     space, channels, taps, stride, dilation, causal, batch = match.groups()
     sizes = tuple(map(int, re.findall(r"\d+", space))) * (2 if space.isdigit() else 1)
     rest = (sizes, int(channels), int(taps), int(stride or 1), int(dilation or 1), bool(causal))

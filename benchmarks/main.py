@@ -37,19 +37,39 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def layer_or_suite(word: str) -> str:
+    try:
+        layers.parse(word, [1])
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(error) from error
+    return word
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
     add = parser.add_argument
     add(
         "layers",
         nargs="*",
+        type=layer_or_suite,
         default=["mobilenet_v2"],
         help=f"layers such as 56/144/3s2, or suites: {', '.join(layers.SUITES)}",
     )
     add("--torch", action="store_true", help="add PyTorch to the peers")
     add("--batch", nargs="+", type=positive, help="default: 1 and 8 on a CPU, else 64")
-    add("--dtype", type=str.lower, choices=workload.TOLERANCES, help="default: float32 on a CPU, else bfloat16")
-    add("--passes", nargs="+", type=str.lower, choices=layers.PASSES, help="default: forward, and training on a CPU, else backward")
+    add(
+        "--dtype",
+        type=str.lower,
+        choices=workload.TOLERANCES,
+        help="default: float32 on a CPU, else bfloat16",
+    )
+    add(
+        "--passes",
+        nargs="+",
+        type=str.lower,
+        choices=layers.PASSES,
+        help="default: forward, and training on a CPU, else backward",
+    )
     add("--seconds", type=float, default=0.2, help="for each timing on a CPU (default: 0.2)")
     add("--output", type=Path, default=Path("benchmarks/results"), help="folder for JSON and chart")
     return parser
@@ -69,17 +89,15 @@ def main() -> None:
     dtype = setup["dtype"] = options.dtype or ("float32" if on_cpu else "bfloat16")
     steps = options.passes or ["forward", "training" if on_cpu else "backward"]
     batches = options.batch or ([1, 8] if on_cpu else [64])
-    try:
-        chosen = [layer for word in options.layers for layer in layers.parse(word, batches)]
-    except ValueError as error:
-        parser.error(str(error))
+    chosen = [layer for word in options.layers for layer in layers.parse(word, batches)]
     contenders = {"jkernels": (jax, "jkernels"), "lax": (jax, "lax")}
     if options.torch:
         contenders["torch"] = (torch, "cpu" if on_cpu else "cuda")
 
     print(", ".join(f"{key}: {value}" for key, value in setup.items()))
     setup["peak_flops"] = jax("flops_ceiling", budget)
-    print(f"Each result is checked against float64 before it is timed.\n\n{report.heading([*contenders])}")
+    print("Each result is checked against float64 before it is timed.\n")
+    print(report.heading([*contenders]))
     options.output.mkdir(parents=True, exist_ok=True)
     rows = []
     for number, layer in enumerate(chosen, 1):

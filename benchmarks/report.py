@@ -34,7 +34,8 @@ class Row:
 
 def heading(contenders: list[str]) -> str:
     times = "".join(f"{name + ' µs':>13}" for name in contenders)
-    return f"{'layer':<16}{'batch':>5} {'pass':<9}{'runs on':<11}{times}{'speed-up':>10}{'of limit':>10}"
+    start = f"{'layer':<16}{'batch':>5} {'pass':<9}{'runs on':<11}"
+    return f"{start}{times}{'speed-up':>10}{'of limit':>10}"
 
 
 def line(row: Row, contenders: list[str]) -> str:

@@ -38,7 +38,15 @@ def implementation(layer: Layer, dtype: str) -> str:
 
 
 def measure(contender: str, work: Workload, step: str, budget: float) -> float:
-    layer = functools.partial(_ours if contender == "jkernels" else _lax, work.layer)
+    run, args = prepare(contender, work, step)
+    work.check(step, run(*args))
+    return _seconds(run, args, budget)
+
+
+def prepare(
+    contender: str, work: Workload, step: str
+) -> tuple[Callable[..., Any], list[jax.Array]]:
+    layer: Callable[..., jax.Array] = functools.partial(_CONTENDERS[contender], work.layer)
 
     def training(x: jax.Array, w: jax.Array, _: jax.Array, dy: jax.Array) -> tuple:
         y, pull_back = jax.vjp(layer, x, w)
@@ -51,9 +59,7 @@ def measure(contender: str, work: Workload, step: str, budget: float) -> float:
         "training": training,
     }
     arrays = (work.whole(work.x), work.w, work.bias, work.whole(work.dy))
-    args, run = [jnp.asarray(array, work.dtype) for array in arrays], jax.jit(steps[step])
-    work.check(step, [np.asarray(result, np.float32) for result in run(*args)])
-    return _seconds(run, args, budget)
+    return jax.jit(steps[step]), [jnp.asarray(array, work.dtype) for array in arrays]
 
 
 def flops_ceiling(budget: float) -> float:
@@ -108,3 +114,6 @@ def _lax(layer: Layer, x: jax.Array, w: jax.Array, bias: jax.Array | None = None
         precision="highest",
     )
     return y if bias is None else jax.nn.relu6(y + bias)
+
+
+_CONTENDERS = {"jkernels": _ours, "lax": _lax}

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,11 +33,11 @@ class Workload:
     def whole(self, images: np.ndarray) -> np.ndarray:
         return images[np.arange(self.layer.batch) % DISTINCT]
 
-    def check(self, step: str, results: Sequence[np.ndarray]) -> None:
+    def check(self, step: str, results: Sequence[Any]) -> None:
         names = {"forward": "y", "fused": "fused", "backward": "dx dw", "training": "y dx dw"}
         for name, actual in zip(names[step].split(), results, strict=True):
             expected = self.expected[name] if name == "dw" else self.whole(self.expected[name])
-            error = np.abs(actual - expected).max() / np.abs(expected).max()
+            error = np.abs(np.asarray(actual, np.float32) - expected).max() / np.abs(expected).max()
             if actual.shape != expected.shape or not error <= TOLERANCES[self.dtype]:
                 raise ArithmeticError(f"{name} is wrong, by {error:.1e} of its largest element")
 

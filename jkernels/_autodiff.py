@@ -58,7 +58,7 @@ def _tangent(
     tbias: Array | None = None,
 ) -> Array | None:
     """`gate * (conv(tx, w) + conv(x, tw) + tbias)`, of the type `like`. None stands for zero."""
-    operands = {}
+    operands: Arrays = {}
     if tx is not None and w is not None:
         operands |= {"tx": tx, "w": w}
     if x is not None and tw is not None:
@@ -138,7 +138,7 @@ def _forward_transpose(call: Call, known: Arrays, unknown: Types, ct: Arrays) ->
 
 
 def _tangent_transpose(call: Call, known: Arrays, unknown: Types, ct: Arrays) -> dict[str, Any]:
-    cotangents = {}
+    cotangents: Arrays = {}
     for own, other in (("t", ""), ("", "t")):
         x = known[f"{other}x"] if f"{own}w" in unknown else None
         w = known[f"{other}w"] if f"{own}x" in unknown else None
@@ -162,7 +162,12 @@ def _register(primitive: Primitive, jvp: Callable[..., Any], transpose: Callable
         return {n: a for n, a in zip(names, arrays, strict=True) if type(a) is not ad.Zero}
 
     def jvp_rule(
-        primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, operands: Names, results: Names
+        primals: Sequence[Any],
+        tangents: Sequence[Any],
+        *,
+        call: Call,
+        operands: Names,
+        results: Names,
     ) -> tuple[list[Any], list[Any]]:
         found, terms = jvp(call, results, nonzero(operands, primals), nonzero(operands, tangents))
         totals = []

@@ -68,7 +68,7 @@ def depthwise_conv_backward(
 ) -> Gradients:
     """The gradients of `depthwise_conv`, given the cotangent `dy` and the same arguments.
 
-    With `dz = dy * (derivative of activation and clamp at z)` and `i = p*stride + k*dilation - low`:
+    With `dz = dy * (slope of activation and clamp at z)` and `i = p*stride + k*dilation - low`:
 
         dx[n, i, c] = sum of dz[n, p, o] * w[k, 0, o] over the p, k that give i, and o // M == c
         dw[k, 0, o] = sum_{n, p} dz[n, p, o] * x[n, i, o // M]
@@ -104,6 +104,8 @@ def _depthwise(
     return Call(spec, epilogue, w.dtype, _options.implementation(implementation)), x, w, bias
 
 
-def _gradients(dy: Any, call: Call, x: jax.Array, w: jax.Array, bias: jax.Array | None) -> Gradients:
+def _gradients(
+    dy: Any, call: Call, x: jax.Array, w: jax.Array, bias: jax.Array | None
+) -> Gradients:
     shape = (x.shape[0], *call.spec.shape(Kind.Y, call.spec.groups(Kind.X, x.shape)))
     return _autodiff.gradients(call, _operands.cotangent(dy, shape, x.dtype), x, w, bias)

@@ -25,7 +25,7 @@ def explain(fn: Callable[..., Any], *args: Any) -> str:
     arrays = {index: leaf for index, leaf in enumerate(leaves) if hasattr(leaf, "shape")}
 
     def of_arrays(traced: dict[int, Any]) -> Any:
-        return fn(*tree.unflatten([traced.get(index, leaf) for index, leaf in enumerate(leaves)]))
+        return fn(*jax.tree.unflatten(tree, [traced.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
     program = jax.make_jaxpr(of_arrays)(arrays)
     platform, devices = _placement([*arrays.values(), *program.consts])

@@ -38,7 +38,9 @@ def align(call: Call, names: Names, arrays: Sequence[jax.Array]) -> list[jax.Arr
     aligned = []
     for name, array, own in zip(names, arrays, types, strict=True):
         if missing := varying - own.manual_axis_type.varying:
-            array = lax.pcast(array, tuple(a for a in mesh.axis_names if a in missing), to="varying")
+            array = lax.pcast(
+                array, tuple(a for a in mesh.axis_names if a in missing), to="varying"
+            )
         if mesh.explicit_axes:
             wanted = jax.NamedSharding(mesh, partition(call, name, names[0], types[0]))
             if own.sharding != wanted:

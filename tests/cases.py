@@ -126,7 +126,9 @@ def check_backend(case, backend, problem, forward=None, backward=None):
         with_slope = not problem.epilogue.gate_is_output(x.dtype)
         y, slope = backend.forward(problem, x, w, bias, with_slope=with_slope, **forward or {})
         gate = None if problem.epilogue.is_identity else slope if with_slope else y
-        dx, *others = backend.backward(problem, dy, gate, x, w, with_bias=case.bias, **backward or {})
+        dx, *others = backend.backward(
+            problem, dy, gate, x, w, with_bias=case.bias, **backward or {}
+        )
         others = jax.tree.map(lambda array: array.astype(w.dtype), others)
         return jax.tree.map(lambda array: array[0], (y, (dx, *others)))
 

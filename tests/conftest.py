@@ -6,17 +6,23 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on a real Hopper card")
+    parser.addoption(
+        "--assemble", action="store_true", help="also compile for Hopper, with no card"
+    )
     parser.addoption("--huge", action="store_true", help="also run tests that need 20 GiB")
 
 
 def pytest_configure(config):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if config.option.assemble:  # The CUDA plugin's run-time libraries are not needed.
+        os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
     jax.config.update("jax_platforms", "cuda,cpu" if config.option.gpu else "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
 
 
 def pytest_collection_modifyitems(config, items):
-    unwanted = ["host" if config.option.gpu else "card", *([] if config.option.huge else ["huge"])]
+    unwanted = [name for name in ("assemble", "huge") if not config.getoption(name)]
+    unwanted.append("host" if config.option.gpu else "card")
     dropped = [item for item in items if any(map(item.get_closest_marker, unwanted))]
     config.hook.pytest_deselected(items=dropped)
     items[:] = [item for item in items if item not in dropped]

@@ -79,7 +79,11 @@ def test_an_integer_x_takes_the_type_of_w(dtype):
         ({"stride": 0}, ValueError, "stride must be at least 1; got 0"),
         ({"stride": 1.5}, TypeError, "stride takes integers; got 1.5"),
         ({"stride": True}, TypeError, "stride takes integers; got True"),
-        ({"dilation": (1, 1, 1)}, ValueError, "dilation must be one integer, or one for each of the 2"),
+        (
+            {"dilation": (1, 1, 1)},
+            ValueError,
+            "dilation must be one integer, or one for each of the 2",
+        ),
         ({"padding": "full"}, ValueError, "padding must be one of 'VALID'.*got 'full'"),
         ({"padding": None}, TypeError, "padding takes integers; got None"),
         ({"padding": (1, 1, 1, 1)}, ValueError, r"padding must be.*got \(1, 1, 1, 1\)"),

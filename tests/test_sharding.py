@@ -26,7 +26,10 @@ def mesh(kind):
 
 
 def place(kind, specs, args=(X, W, BIAS)):
-    return [jax.device_put(a, jax.NamedSharding(mesh(kind), s)) for a, s in zip(args, specs, strict=True)]
+    return [
+        jax.device_put(a, jax.NamedSharding(mesh(kind), s))
+        for a, s in zip(args, specs, strict=True)
+    ]
 
 
 def run(transform, args, f=None):

@@ -27,7 +27,7 @@ def load() -> Library:
     # An editable install, and a checkout that shadows an install, keep the library in
     # site-packages rather than beside this file.
     installs = importlib.metadata.distributions(name="jkernels")
-    paths = [Path(__file__).parents[3] / _FILE, *(str(d.locate_file(_FILE)) for d in installs)]
+    paths = [str(Path(__file__).parents[3] / _FILE), *(str(d.locate_file(_FILE)) for d in installs)]
     path = next((path for path in paths if Path(path).exists()), None)
     if path is None:
         return Library(
@@ -35,7 +35,7 @@ def load() -> Library:
             "C++17 compiler"
         )
     try:
-        library = ctypes.CDLL(str(path))
+        library = ctypes.CDLL(path)
     except OSError as error:
         return Library(missing=f"its library could not be loaded ({error})")
     library.jkernels_jaxlib_version.restype = ctypes.c_char_p

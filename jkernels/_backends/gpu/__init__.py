@@ -83,7 +83,9 @@ def backward(
     if x is None and w is None:
         return None, None, dbias
     work = describe(problem, backward=True, results=int(w is not None), correlates=x is not None)
-    found = _launch(work, Epilogue(), dy if gate is None else dz.astype(dy.dtype), w, None, x, **launch)
+    found = _launch(
+        work, Epilogue(), dy if gate is None else dz.astype(dy.dtype), w, None, x, **launch
+    )
     dx = None if w is None else found["target"].reshape(problem.shape(Kind.X))
     if x is None:
         return dx, None, dbias

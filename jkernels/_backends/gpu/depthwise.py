@@ -115,7 +115,9 @@ class _Block:
         # Channels vary fastest, so that blocks which run together read the same stretch of memory.
         number, place, grid = lax.axis_index("block"), [], work.grid(tile)
         for axis, count in enumerate(grid):
-            place.append(lax.rem(lax.div(number, np.int32(math.prod(grid[axis + 1 :]))), np.int32(count)))
+            place.append(
+                lax.rem(lax.div(number, np.int32(math.prod(grid[axis + 1 :]))), np.int32(count))
+            )
         self.set, chunk, self.band, self.strip, channel_block = place
         self.partial = lax.div(number, np.int32(grid[-1]))
         self.channels = pl.ds(channel_block * tile.channels, tile.channels)

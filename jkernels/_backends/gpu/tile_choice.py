@@ -48,7 +48,9 @@ UNMEASURED_PENALTY = 1.15
 
 @functools.lru_cache(maxsize=1024)
 def choose(work: Pass) -> Tile:
-    measured = MEASURED.get((work.correlates, work.taps, work.across.stride * work.across.spread), [])
+    measured = MEASURED.get(
+        (work.correlates, work.taps, work.across.stride * work.across.spread), []
+    )
 
     def cost(tile: Tile) -> float:
         is_known = (tile.rows, tile.cols, tile.channels, tile.vec) in measured
@@ -61,7 +63,9 @@ def candidates(work: Pass) -> Iterator[Tile]:
     is_sequence = work.down.targets == 1
     all_rows = [n for n in range(1, 9) if n % work.down.spread == 0 and n <= work.down.targets + 1]
     all_cols = [n for n in (1, 2, 4, 7, 16) if n % work.across.spread == 0]
-    for rows, cols, (channels, vec) in itertools.product(all_rows, all_cols, LAYOUTS[work.itemsize]):
+    for rows, cols, (channels, vec) in itertools.product(
+        all_rows, all_cols, LAYOUTS[work.itemsize]
+    ):
         if not is_sequence and (cols > 7 or vec > 2):
             continue
         tile = Tile(rows, cols, channels, vec)
@@ -124,7 +128,9 @@ def microseconds(work: Pass, tile: Tile) -> float:
     rounds = -(-tile.vec * work.itemsize // 4) * (1 + collides)
     shared = images * (4 * accesses * rounds + copied * pixel_bytes / 128)
 
-    pixels = work.down.sources * work.across.sources + work.down.targets * work.across.targets * arrays
+    pixels = (
+        work.down.sources * work.across.sources + work.down.targets * work.across.targets * arrays
+    )
     partials = 4 * work.taps * tile.channels * math.prod(grid) * work.correlates
     moved = work.sets * work.batch * work.channels * work.itemsize * pixels + 2 * partials
     memory = moved / MEMORY_BYTES_PER_CYCLE

@@ -65,7 +65,9 @@ def backward(
         dz = dz.astype(problem.dtype)
     return (
         None if w is None else _for_each_set(method.input_gradient, problem, dz, w, problem.dtype),
-        None if x is None else _for_each_set(_weight_gradient(problem), problem, x, dz, sum_dtype(x.dtype)),
+        None
+        if x is None
+        else _for_each_set(_weight_gradient(problem), problem, x, dz, sum_dtype(x.dtype)),
         dbias,
     )
 

@@ -106,7 +106,9 @@ def _shifted(spec: ConvSpec, padded: Array, tap: Sequence[Any], row: Array | Non
         if row is not None:
             start, span, row = start + row * axis.stride, 1, None
         if not isinstance(start, int):
-            padded = lax.dynamic_slice_in_dim(padded, start, span, dim, allow_negative_indices=False)
+            padded = lax.dynamic_slice_in_dim(
+                padded, start, span, dim, allow_negative_indices=False
+            )
             start = 0
         padded = lax.slice_in_dim(padded, start, start + span, axis.stride, dim)
     return padded.astype(sum_dtype(padded.dtype))

@@ -1,13 +1,14 @@
 // The library's entry points: two XLA handlers, and what Python asks before it registers them.
 //
 // An empty buffer stands for an operand that is absent, or a result that nobody wants.
+#include "xla/ffi/api/ffi.h"
+
 #include <algorithm>
 #include <initializer_list>
 #include <string_view>
 
 #include "builds.h"
 #include "depthwise.h"
-#include "xla/ffi/api/ffi.h"
 
 #define JK_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -50,15 +51,20 @@ struct Geometry {
            a.stride <= kMaxStride && -kMaxPad < a.pad && a.pad < kMaxPad;
   }
 
-  bool LikeX(const In& b) const { return AbsentOr(b, {sets, batch, down.source, across.source, channels}); }
-  bool LikeY(const In& b) const { return AbsentOr(b, {sets, batch, down.target, across.target, channels}); }
+  bool LikeX(const In& b) const {
+    return AbsentOr(b, {sets, batch, down.source, across.source, channels});
+  }
+  bool LikeY(const In& b) const {
+    return AbsentOr(b, {sets, batch, down.target, across.target, channels});
+  }
   bool LikeW(const In& b) const { return AbsentOr(b, {sets, down.taps, across.taps, channels}); }
   bool LikeBias(const In& b) const { return AbsentOr(b, {sets, channels}); }
 };
 
 ffi::Error Run(const Problem& problem, std::string_view instruction_set, ffi::ThreadPool& threads) {
   const Build* build = FindBuild(instruction_set, problem.channels);
-  if (!build) return ffi::Error::InvalidArgument("jkernels: this processor lacks that instruction set");
+  if (!build)
+    return ffi::Error::InvalidArgument("jkernels: this processor lacks that instruction set");
   const Pool pool = {threads.num_threads(), [&](auto work) { threads.Schedule(std::move(work)); }};
   if (RunDepthwise(problem, *build, pool)) return ffi::Error::Success();
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jkernels: no memory for scratch");
@@ -113,10 +119,19 @@ auto BindShared() {
       .Attr<float>("high");
 }
 
-XLA_FFI_DEFINE_HANDLER(kForward, Forward,
-                       BindShared().Attr<Index>("curve").Arg<In>().Arg<In>().Arg<In>().Ret<In>().Ret<In>());
+XLA_FFI_DEFINE_HANDLER(
+    kForward, Forward,
+    BindShared().Attr<Index>("curve").Arg<In>().Arg<In>().Arg<In>().Ret<In>().Ret<In>());
 XLA_FFI_DEFINE_HANDLER(kBackward, Backward,
-                       BindShared().Attr<bool>("gate_is_output").Arg<In>().Arg<In>().Arg<In>().Arg<In>().Ret<In>().Ret<In>().Ret<In>());
+                       BindShared()
+                           .Attr<bool>("gate_is_output")
+                           .Arg<In>()
+                           .Arg<In>()
+                           .Arg<In>()
+                           .Arg<In>()
+                           .Ret<In>()
+                           .Ret<In>()
+                           .Ret<In>());
 
 }  // namespace
 }  // namespace jk

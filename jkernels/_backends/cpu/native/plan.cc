@@ -21,7 +21,9 @@ Index CeilDiv(Index a, Index b) { return (a + b - 1) / b; }
 Index RoundUp(Index a, Index b) { return CeilDiv(a, b) * b; }
 
 // The size of equal parts of `total` that are at most `limit`.
-Index EvenPart(Index total, Index limit) { return CeilDiv(total, CeilDiv(total, max<Index>(limit, 1))); }
+Index EvenPart(Index total, Index limit) {
+  return CeilDiv(total, CeilDiv(total, max<Index>(limit, 1)));
+}
 
 Index Reach(const Axis& a, Index targets) {
   return min(a.source, ((targets - 1) * a.stride + a.taps - 1) / a.spread + 1);

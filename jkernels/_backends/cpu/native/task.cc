@@ -95,7 +95,8 @@ class Task {
   void PackTaps() {
     const Index taps = slots_ - 1;
     for (Index k = 0; k < taps; ++k) {
-      const float* from = p_.weights + (set_ * taps + (p_.backward ? taps - 1 - k : k)) * p_.channels;
+      const float* from =
+          p_.weights + (set_ * taps + (p_.backward ? taps - 1 - k : k)) * p_.channels;
       ForEachVector(group_, [&](Index v, Index c) { taps_[v * slots_ + k] = Load(from + c); });
     }
     ForEachVector(group_, [&](Index v, Index c) {
@@ -135,14 +136,18 @@ class Task {
       if (s.source_pixel % (8 * kLineFloats) == 0) s.source_pixel += kLineFloats;  // no aliasing
       s.source_row = columns.size() * s.source_pixel;
       origin = -rows.first * s.source_row - columns.first * s.source_pixel;
-      WithGate([&](auto gated) { Stage({b.image, rows, columns, b.channels}, s.source_pixel, gated); });
+      WithGate([&](auto gated) {
+        Stage({b.image, rows, columns, b.channels}, s.source_pixel, gated);
+      });
     } else {
       s.source = p_.source;
       s.source_pixel = p_.channels;
       s.source_row = p_.across.source * p_.channels;
       origin = SourceOffset(b.image, 0, 0) + b.channels.first;
     }
-    s.source_ahead = plan_.prefetch && !plan_.staged ? Ahead(p_.down.stride * p_.across.source, 2 * kTile * p_.across.stride) : 0;
+    s.source_ahead = plan_.prefetch && !plan_.staged
+                         ? Ahead(p_.down.stride * p_.across.source, 2 * kTile * p_.across.stride)
+                         : 0;
     s.target_ahead = plan_.prefetch ? Ahead(p_.across.target, 2 * kTile) : 0;
     const Index image = b.image * p_.down.target * p_.across.target;
     for (Index left = b.columns.first; left < b.columns.end; left += kTile) {
@@ -209,7 +214,8 @@ class Task {
     const Index step = p_.channels, slots = slots_;
     for (Index row = rows.first; row < rows.end; ++row) {
       for (Index left = columns.first; left < columns.end; left += kTile) {
-        const Index start = SourceOffset(b.image, row, left), count = Min(kTile, columns.end - left);
+        const Index start = SourceOffset(b.image, row, left),
+                    count = Min(kTile, columns.end - left);
         ForEachVector(b.channels, [&](Index v, Index c) {
           Vec sum{};
           for (Index i = 0; i < count; ++i) sum += gated(start + i * step + c);
@@ -244,7 +250,8 @@ void SumPartials(const Problem& p, const Plan& plan, Index set_and_group, float*
   }
   for (Index k = 0; k <= taps; ++k) {
     if (!(k < taps ? p.dw : p.dbias)) continue;
-    float* to = k < taps ? p.dw + (set * taps + taps - 1 - k) * p.channels : p.dbias + set * p.channels;
+    float* to =
+        k < taps ? p.dw + (set * taps + taps - 1 - k) * p.channels : p.dbias + set * p.channels;
     ForEachVector(group, [&](Index v, Index c) { Store(to + c, total[v * (taps + 1) + k]); });
   }
 }

@@ -1,0 +1,47 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import layers, workload
+
+pytestmark = pytest.mark.host
+
+
+def run(*arguments):
+    command = [sys.executable, "-m", "benchmarks", *map(str, arguments)]
+    return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+
+
+def test_it_validates_times_and_reports(tmp_path):
+    done = run("9/16/3s2", "L20/8/4c", "--batch", 4, "--seconds", 0.01, "--output", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert "VALID" in done.stdout
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert [(row["implementation"], *row["seconds"]) for row in rows] == [
+        ("cpu", "jkernels", "lax")
+    ] * 4
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_mistyped_layer():
+    done = run("mobilenet")
+    assert done.returncode == 2
+    assert "mobilenet_v2" in done.stderr
+
+
+@pytest.mark.parametrize("wrong", [1.0, float("nan")])
+def test_a_wrong_result_is_not_timed(wrong):
+    work = workload.draw(*layers.parse("5/4/3", [4]), "float32")
+    y = work.whole(work.expected["y"])
+    work.check("forward", [y])
+    y[3, 0, 0, 0] += wrong
+    with pytest.raises(ArithmeticError, match="y is wrong"):
+        work.check("forward", [y])
+
+
+def test_cost_counts_no_padding():
+    (layer,) = layers.parse("3/5/3", [2])
+    assert layer.cost("forward", 4) == (2 * 7 * 7 * 10, 4 * 18 * 10)
