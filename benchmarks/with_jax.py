@@ -53,8 +53,8 @@ def prepare(
         return y, *pull_back(dy)
 
     steps: dict[str, Callable[..., Any]] = {
-        "forward": lambda x, w, bias, dy: (layer(x, w),),
-        "fused": lambda x, w, bias, dy: (layer(x, w, bias),),
+        "forward": lambda *args: (layer(*args[:2]),),
+        "fused": lambda *args: (layer(*args[:3]),),
         "backward": lambda *args: training(*args)[1:],
         "training": training,
     }

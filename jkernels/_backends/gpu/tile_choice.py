@@ -66,7 +66,8 @@ def candidates(work: Pass) -> Iterator[Tile]:
     for rows, cols, (channels, vec) in itertools.product(
         all_rows, all_cols, LAYOUTS[work.itemsize]
     ):
-        if not is_sequence and (cols > 7 or vec > 2):
+        # Past 5x5, taps for two channels take more registers than the saved loads are worth.
+        if not is_sequence and (cols > 7 or vec > (2 if work.taps <= 25 else 1)):
             continue
         tile = Tile(rows, cols, channels, vec)
         tile = dataclasses.replace(tile, images=_images(work, tile))
@@ -90,7 +91,7 @@ def fits(work: Pass, tile: Tile) -> bool:
         max(*work.halo(tile), tile.width) <= MAX_COPY_SIDE
         and work.shared_bytes(tile) <= SHARED_BYTES
         and registers(work, tile) <= MAX_REGISTERS
-        and _multiply_adds(work, tile) <= MAX_PRODUCTS
+        and _multiply_adds(work, tile) * tile.vec <= MAX_PRODUCTS
     )
 
 
