@@ -1,4 +1,4 @@
-"""Validates and times depthwise layers on jkernels and its peers."""
+"""Validates and times jkernels beside its peers."""
 
 import argparse
 import importlib
@@ -7,11 +7,12 @@ import multiprocessing
 import os
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks import layers, report, workload
+from benchmarks import layers, operators, report, workload
 
 
 class Worker:
@@ -38,6 +39,8 @@ def positive(text: str) -> int:
 
 
 def layer_or_suite(word: str) -> str:
+    if word.lower() == "operators":
+        return "operators"
     try:
         layers.parse(word, [1])
     except ValueError as error:
@@ -53,7 +56,8 @@ def make_parser() -> argparse.ArgumentParser:
         nargs="*",
         type=layer_or_suite,
         default=["mobilenet_v2"],
-        help=f"layers such as 56/144/3s2, or suites: {', '.join(layers.SUITES)}",
+        help=f"layers such as 56/144/3s2, or suites: {', '.join(layers.SUITES)}; or "
+        "operators, for every op beside plain JAX",
     )
     add("--torch", action="store_true", help="add PyTorch to the peers")
     add("--batch", nargs="+", type=positive, help="default: 1 and 8 on a CPU, else 64")
@@ -75,50 +79,80 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+class Bench:
+    """Measures rows, one contender after another."""
+
+    def __init__(self, options: argparse.Namespace) -> None:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for PyTorch's tensors.
+        self.jax, torch, self.budget = Worker("with_jax"), Worker("with_torch"), options.seconds
+        self.setup = self.jax("describe") | (torch("describe") if options.torch else {})
+        self.on_cpu = self.setup["platform"] == "cpu"
+        self.dtype = self.setup["dtype"] = options.dtype or (
+            "float32" if self.on_cpu else "bfloat16"
+        )
+        self.steps = options.passes or ["forward", "training" if self.on_cpu else "backward"]
+        self.contenders = {"jkernels": (self.jax, "jkernels"), "lax": (self.jax, "lax")}
+        if options.torch:
+            self.contenders["torch"] = (torch, "cpu" if self.on_cpu else "cuda")
+        print(", ".join(f"{key}: {value}" for key, value in self.setup.items()), flush=True)
+        self.setup["peak_flops"] = self.jax("flops_ceiling", self.budget)
+
+    def layer(self, layer: layers.Layer) -> Iterator[report.Row]:
+        work, backend = (
+            workload.draw(layer, self.dtype),
+            self.jax("implementation", layer, self.dtype),
+        )
+        for step in self.steps:
+            seconds = {}
+            for name, (worker, argument) in self.contenders.items():
+                try:
+                    seconds[name] = worker("measure", argument, work, step, self.budget)
+                except ArithmeticError as error:
+                    if name == "jkernels":
+                        sys.exit(f"INVALID: {layer.name}, {step}: {error}")
+                    print(f"Leaving out {name}, whose {error}", file=sys.stderr)
+            floor = self.floor(*layer.cost(step, 4 if self.dtype == "float32" else 2))
+            yield report.Row(layer.name, layer.batch, step, backend, seconds, floor)
+
+    def operator(self, name: str) -> Iterator[report.Row]:
+        for step in ("forward", "training"):
+            trial = operators.trial(name, self.dtype, backward=step == "training")
+            try:
+                backend, seconds, cost = self.jax("measure_trial", trial, self.budget)
+            except ArithmeticError as error:
+                sys.exit(f"INVALID: {name}, {step}: {error}")
+            yield report.Row(name, trial.shapes[0][0], step, backend, seconds, self.floor(*cost))
+
+    def floor(self, flops: int, moved: int) -> float:
+        bandwidth = self.jax("bandwidth_ceiling", 2 ** max(moved.bit_length() - 1, 19), self.budget)
+        return max(flops / self.setup["peak_flops"], moved / bandwidth)
+
+
 def main() -> None:
     parser = make_parser()
     options = parser.parse_args()
     if options.torch and not importlib.util.find_spec("torch"):
         parser.error("--torch needs PyTorch: pip install torch")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for PyTorch's large tensors.
-
-    jax, torch = Worker("with_jax"), Worker("with_torch")
-    setup = jax("describe") | (torch("describe") if options.torch else {})
-    on_cpu, budget = setup["platform"] == "cpu", options.seconds
-    dtype = setup["dtype"] = options.dtype or ("float32" if on_cpu else "bfloat16")
-    steps = options.passes or ["forward", "training" if on_cpu else "backward"]
-    batches = options.batch or ([1, 8] if on_cpu else [64])
-    chosen = [layer for word in options.layers for layer in layers.parse(word, batches)]
-    contenders = {"jkernels": (jax, "jkernels"), "lax": (jax, "lax")}
-    if options.torch:
-        contenders["torch"] = (torch, "cpu" if on_cpu else "cuda")
-
-    print(", ".join(f"{key}: {value}" for key, value in setup.items()))
-    setup["peak_flops"] = jax("flops_ceiling", budget)
-    print("Each result is checked against float64 before it is timed.\n")
-    print(report.heading([*contenders]))
     options.output.mkdir(parents=True, exist_ok=True)
-    rows = []
-    for number, layer in enumerate(chosen, 1):
-        work, implementation = workload.draw(layer, dtype), jax("implementation", layer, dtype)
-        for step in steps:
-            seconds = {}
-            for name, (worker, argument) in contenders.items():
-                try:
-                    seconds[name] = worker("measure", argument, work, step, budget)
-                except ArithmeticError as error:
-                    print(f"INVALID: {name}, {layer.name}, {step}: {error}", file=sys.stderr)
-                    if name == "jkernels":
-                        sys.exit(1)
-            flops, moved = layer.cost(step, 4 if dtype == "float32" else 2)
-            bandwidth = jax("bandwidth_ceiling", 2 ** max(moved.bit_length() - 1, 19), budget)
-            floor = max(flops / setup["peak_flops"], moved / bandwidth)
-            rows.append(report.Row(layer.name, layer.batch, step, implementation, seconds, floor))
-            print(f"{report.line(rows[-1], [*contenders])}  [{number}/{len(chosen)}]", flush=True)
-            report.write_json(options.output / "results.json", setup, rows)
+    bench, jobs = Bench(options), list[Iterator[report.Row]]()
+    batches = options.batch or ([1, 8] if bench.on_cpu else [64])
+    for word in options.layers:
+        if word == "operators":
+            jobs += map(bench.operator, operators.OPERATORS)
+        else:
+            jobs += map(bench.layer, layers.parse(word, batches))
 
-    report.write_chart(options.output / "results.png", setup, rows)
+    print("Each result is checked against float64 before it is timed.\n")
+    print(report.heading([*bench.contenders]))
+    rows = []
+    for number, job in enumerate(jobs, 1):
+        for row in job:
+            rows.append(row)
+            print(f"{report.line(row, [*bench.contenders])}  [{number}/{len(jobs)}]", flush=True)
+            report.write_json(options.output / "results.json", bench.setup, rows)
+
+    report.write_chart(options.output / "results.png", bench.setup, rows)
     print("\nVALID. Geometric means of the speed-up:")
     for step, ratios in report.means(rows).items():
         print(f"  {step}: " + ", ".join(f"{ratio:.2f}x {peer}" for peer, ratio in ratios.items()))

@@ -40,7 +40,7 @@ def heading(contenders: list[str]) -> str:
 
 def line(row: Row, contenders: list[str]) -> str:
     times = "".join(
-        f"{row.seconds[name] * 1e6:13.1f}" if name in row.seconds else f"{'wrong':>13}"
+        f"{row.seconds[name] * 1e6:13.1f}" if name in row.seconds else f"{'-':>13}"
         for name in contenders
     )
     start = f"{row.layer:<16}{row.batch:>5} {row.step:<9}{row.implementation:<11}"

@@ -17,8 +17,11 @@ from jax import lax
 
 import jkernels as jk
 from benchmarks.layers import Layer
-from benchmarks.timing import median_seconds
 from benchmarks.workload import Workload
+from jkernels import _cli
+from jkernels._cli import plain
+from jkernels._cli.timing import median_seconds
+from jkernels._cli.trial import Trial
 
 
 def describe() -> dict[str, str]:
@@ -60,6 +63,21 @@ def prepare(
     }
     arrays = (work.whole(work.x), work.w, work.bias, work.whole(work.dy))
     return jax.jit(steps[step]), [jnp.asarray(array, work.dtype) for array in arrays]
+
+
+def measure_trial(trial: Trial, budget: float) -> tuple[str, dict[str, float], tuple[int, int]]:
+    """The backend, the times of jkernels and of plain JAX, and the cost of one op."""
+    args = [jax.device_put(trial.arrays)]
+    runs = {"jkernels": jax.jit(trial.function()), "lax": jax.jit(trial.function(plain))}
+    for name, report in trial.validate(runs["jkernels"](*args)).items():
+        if not report:
+            raise ArithmeticError(f"{name} is wrong:\n{report}")
+    # These two are often level, so they take turns, and each keeps its best round.
+    rounds = [
+        {name: _seconds(run, args, budget / 2) for name, run in runs.items()} for _ in range(4)
+    ]
+    seconds = {name: min(times[name] for times in rounds) for name in runs}
+    return _cli.implementation(trial)["implementation"], seconds, (trial.flops, trial.bytes_moved)
 
 
 def flops_ceiling(budget: float) -> float:

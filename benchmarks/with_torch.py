@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from benchmarks.timing import median_seconds
 from benchmarks.workload import Workload
+from jkernels._cli.timing import median_seconds
 
 
 def describe() -> dict[str, str]:

@@ -1,7 +1,45 @@
 """Fast convolution kernels for JAX."""
 
-from jkernels import reference
-from jkernels._conv import depthwise_conv, depthwise_conv_backward
+from jkernels import reference, testing
+from jkernels._causal import causal_conv1d, causal_conv1d_backward
+from jkernels._conv import (
+    conv,
+    conv_backward,
+    conv_transpose,
+    conv_transpose_backward,
+    depthwise_conv,
+    depthwise_conv_backward,
+    pointwise_conv,
+    pointwise_conv_backward,
+)
+from jkernels._elementwise import (
+    add,
+    add_backward,
+    add_cyclic,
+    add_cyclic_backward,
+    multiply,
+    multiply_backward,
+)
 from jkernels._explain import explain
 
-__all__ = ["depthwise_conv", "depthwise_conv_backward", "explain", "reference"]
+__all__ = [
+    "add",
+    "add_backward",
+    "add_cyclic",
+    "add_cyclic_backward",
+    "causal_conv1d",
+    "causal_conv1d_backward",
+    "conv",
+    "conv_backward",
+    "conv_transpose",
+    "conv_transpose_backward",
+    "depthwise_conv",
+    "depthwise_conv_backward",
+    "explain",
+    "multiply",
+    "multiply_backward",
+    "pointwise_conv",
+    "pointwise_conv_backward",
+    "reference",
+    "testing",
+]

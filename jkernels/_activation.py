@@ -85,6 +85,20 @@ class Epilogue:
         slope = _SLOPES[self.curve](z) if self.curve else jnp.ones_like(z)
         return jnp.where(self._inside(self.bend(z)), slope, 0.0) if self.bounds else slope
 
+    def differentiable(self, z: jax.Array) -> jax.Array:
+        """`value`, for use outside the primitives, with the same derivative as inside them."""
+
+        @jax.custom_jvp
+        def value(z: jax.Array) -> jax.Array:
+            return self.value(z)
+
+        @value.defjvp
+        def _(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+            (z,), (tz,) = primals, tangents
+            return value(z), self.slope(z) * tz if self.curve else self.gated(z, tz)
+
+        return z if self.is_identity else value(z)
+
     def gated(self, gate: jax.Array | None, dy: jax.Array) -> jax.Array:
         """`dy` times the derivative, in the type of sums. A closed gate stops even a NaN."""
         dy = dy.astype(sum_dtype(dy.dtype))

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jkernels._activation import Epilogue
+from jkernels._backends.problem import Precision
 from jkernels._geometry import ConvSpec, Kind
 
 # Most operands are optional, so a primitive's parameters name the arrays that are present.
@@ -17,6 +18,7 @@ KINDS = {
     **dict.fromkeys(("y", "ty", "dy", "slope", "gate"), Kind.Y),
     **dict.fromkeys(("w", "tw", "dw"), Kind.W),
     **dict.fromkeys(("bias", "tbias", "dbias"), Kind.BIAS),
+    "ages": Kind.AGES,
 }
 
 
@@ -32,11 +34,9 @@ class Call:
     epilogue: Epilogue
     weight_dtype: jnp.dtype
     implementation: str | None
+    precision: Precision = None
+    transposed: bool = False  # the user's forward pass is this convolution's backward pass
     set_axes: int = 0
-
-    @property
-    def linear(self) -> "Call":
-        return dataclasses.replace(self, epilogue=Epilogue())
 
     def leading(self, facts: Sequence[Any]) -> tuple[tuple, tuple]:
         """Picks the set axes and the batch axes from facts about the axes of an x or a y."""

@@ -1,16 +1,82 @@
-"""The public convolutions."""
+"""The public convolutions, and their explicit backward formulas."""
 
 from typing import Any
 
 import jax
+from jax import lax
 from jax.typing import ArrayLike
 
-from jkernels import _autodiff, _operands, _options
+from jkernels import _layer, _operands, _options, _shapes
 from jkernels._call import Call
 from jkernels._geometry import Kind
 from jkernels._options import Clamp, Integers, Padding
 
 Gradients = tuple[jax.Array, jax.Array, jax.Array | None]
+
+
+def conv(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: Integers = 1,
+    padding: Padding = "VALID",
+    dilation: Integers = 1,
+    groups: int = 1,
+    layout: str = "channels_last",
+    activation: str | None = None,
+    clamp: Clamp = None,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Cross-correlates x with w, then adds the bias, activates and clamps.
+
+    With `i = p*stride + k*dilation - low`, and `c` the j-th input channel of o's group:
+
+        z[n, p, o] = bias[o] + sum_{k, j} x[n, i, c] * w[k, j, o]
+        y = clamp(activation(z))
+
+    A depthwise or pointwise shape runs as `depthwise_conv` or `pointwise_conv` would.
+
+    Args:
+        x: `(N, *S, C)`, or `(N, C, *S)` channels-first, with 1 to 3 spatial axes.
+        w: `(*K, C/groups, O)`, or `(O, C/groups, *K)` channels-first.
+        bias: `(O,)`.
+        stride: An integer, or one for each spatial axis.
+        padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"` or `"CAUSAL"`; an integer; or, for each axis,
+            an integer or a `(low, high)` pair. A negative amount crops.
+        dilation: An integer, or one for each spatial axis.
+        groups: How many independent convolutions the channels are divided into.
+        layout: `"channels_last"` or `"channels_first"`.
+        activation: `"relu"`, `"relu6"`, `"silu"` (or `"swish"`), `"gelu"` or `"hard_swish"`.
+        clamp: `(low, high)`. Either may be `None`.
+        precision: As in `lax`. A depthwise shape always has full precision.
+        implementation: `"xla"`, `"cpu"` or `"mosaic_gpu"` runs exactly that, or raises with the
+            reason. `None` chooses, and `jkernels.explain` shows the choice.
+
+    Returns:
+        `y`, in the layout and type of `x`. Sums run in float32 or wider, and round once.
+    """
+    return prepare(conv, **locals()).forward()
+
+
+def conv_backward(
+    dy: ArrayLike, x: ArrayLike, w: ArrayLike, bias: ArrayLike | None = None, **options: Any
+) -> Gradients:
+    """The gradients of `conv`, given the cotangent `dy` and the forward call's own arguments.
+
+    With `dz = dy * (slope of activation and clamp at z)`, and `i`, `c` and `j` as in `conv`:
+
+        dx[n, i, c] = sum of dz[n, p, o] * w[k, j, o] over c's group of o, and the p, k that give i
+        dw[k, j, o] = sum_{n, p} dz[n, p, o] * x[n, i, c]
+        dbias[o]    = sum_{n, p} dz[n, p, o]
+
+    With an activation or a clamp this runs the forward pass again, which `jax.grad` does not.
+
+    Returns:
+        `(dx, dw, dbias)`, each in its operand's type. `dbias` is `None` without a bias.
+    """
+    return _backward(conv, dy, x, w, bias, options)
 
 
 def depthwise_conv(
@@ -26,86 +92,141 @@ def depthwise_conv(
     clamp: Clamp = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """Cross-correlates each channel with its own filter, then adds bias, activates and clamps.
+    """`conv` with one group for each input channel.
 
         z[n, p, o] = bias[o] + sum_k x[n, p*stride + k*dilation - low, o // M] * w[k, 0, o]
-        y = clamp(activation(z))
 
-    Args:
-        x: `(N, *S, C)`, or `(N, C, *S)` channels-first, with 1 to 3 spatial axes.
-        w: `(*K, 1, O)`, or `(O, 1, *K)` channels-first. `O` is a multiple `M` of `C`.
-        bias: `(O,)`.
-        stride: An integer, or one for each spatial axis.
-        padding: `"VALID"`, `"SAME"`, `"SAME_LOWER"` or `"CAUSAL"`; an integer; or, for each axis,
-            an integer or a `(low, high)` pair. A negative amount crops.
-        dilation: An integer, or one for each spatial axis.
-        layout: `"channels_last"` or `"channels_first"`.
-        activation: `"relu"`, `"relu6"`, `"silu"` (or `"swish"`), `"gelu"` or `"hard_swish"`.
-        clamp: `(low, high)`. Either may be `None`.
-        implementation: `"xla"`, `"cpu"` or `"mosaic_gpu"` runs exactly that, or raises with the
-            reason. `None` chooses, and `jkernels.explain` shows the choice.
-
-    Returns:
-        `y`, in the layout and type of `x`. Sums run in float32 or wider, and round once.
+    `w` is `(*K, 1, O)`, or `(O, 1, *K)` channels-first, where `O` is `M` times x's channels.
+    The options and the result are those of `conv`.
     """
-    options = (stride, padding, dilation, layout, activation, clamp, implementation)
-    return _autodiff.convolve(*_depthwise(x, w, bias, *options))
+    return prepare(depthwise_conv, **locals()).forward()
 
 
 def depthwise_conv_backward(
-    dy: ArrayLike,
+    dy: ArrayLike, x: ArrayLike, w: ArrayLike, bias: ArrayLike | None = None, **options: Any
+) -> Gradients:
+    """`(dx, dw, dbias)` of `depthwise_conv`, with `dz` and `i` as in `conv_backward`.
+
+    ```
+    dx[n, i, c] = sum of dz[n, p, o] * w[k, 0, o] over o // M == c, and the p, k that give i
+    dw[k, 0, o] = sum_{n, p} dz[n, p, o] * x[n, i, o // M]
+    dbias[o]    = sum_{n, p} dz[n, p, o]
+    ```
+    """
+    return _backward(depthwise_conv, dy, x, w, bias, options)
+
+
+def pointwise_conv(
     x: ArrayLike,
     w: ArrayLike,
     bias: ArrayLike | None = None,
     *,
-    stride: Integers = 1,
-    padding: Padding = "VALID",
-    dilation: Integers = 1,
     layout: str = "channels_last",
     activation: str | None = None,
     clamp: Clamp = None,
+    precision: lax.PrecisionLike = None,
     implementation: str | None = None,
-) -> Gradients:
-    """The gradients of `depthwise_conv`, given the cotangent `dy` and the same arguments.
+) -> jax.Array:
+    """`conv` with a kernel of one tap.
 
-    With `dz = dy * (slope of activation and clamp at z)` and `i = p*stride + k*dilation - low`:
+        z[n, p, o] = bias[o] + sum_c x[n, p, c] * w[c, o]
 
-        dx[n, i, c] = sum of dz[n, p, o] * w[k, 0, o] over the p, k that give i, and o // M == c
-        dw[k, 0, o] = sum_{n, p} dz[n, p, o] * x[n, i, o // M]
-        dbias[o]    = sum_{n, p} dz[n, p, o]
-
-    With an activation or a clamp this runs the forward pass again, which `jax.grad` does not.
-
-    Returns:
-        `(dx, dw, dbias)`, each in its operand's type. `dbias` is `None` without a bias.
+    `w` is `(C, O)`, or `(O, C)` channels-first, with or without kernel axes of size 1. The options
+    and the result are those of `conv`.
     """
-    options = (stride, padding, dilation, layout, activation, clamp, implementation)
-    return _gradients(dy, *_depthwise(x, w, bias, *options))
+    return prepare(pointwise_conv, **locals()).forward()
 
 
-def _depthwise(
-    x: Any,
-    w: Any,
-    bias: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    layout: Any,
-    activation: Any,
-    clamp: Any,
-    implementation: Any,
-) -> tuple[Call, jax.Array, jax.Array, jax.Array | None]:
-    x, w, bias = _operands.floats(x, w, bias)
-    spec = _operands.depthwise_spec(
-        x.shape, w.shape, stride=stride, padding=padding, dilation=dilation, layout=layout
-    )
-    _operands.check_bias(bias, spec.groups(Kind.X, x.shape) * spec.out_per_group)
-    epilogue = _options.epilogue(activation, clamp)
-    return Call(spec, epilogue, w.dtype, _options.implementation(implementation)), x, w, bias
-
-
-def _gradients(
-    dy: Any, call: Call, x: jax.Array, w: jax.Array, bias: jax.Array | None
+def pointwise_conv_backward(
+    dy: ArrayLike, x: ArrayLike, w: ArrayLike, bias: ArrayLike | None = None, **options: Any
 ) -> Gradients:
-    shape = (x.shape[0], *call.spec.shape(Kind.Y, call.spec.groups(Kind.X, x.shape)))
-    return _autodiff.gradients(call, _operands.cotangent(dy, shape, x.dtype), x, w, bias)
+    """`(dx, dw, dbias)` of `pointwise_conv`, with `dz` as in `conv_backward`.
+
+    ```
+    dx[n, p, c] = sum_o dz[n, p, o] * w[c, o]
+    dw[c, o]    = sum_{n, p} dz[n, p, o] * x[n, p, c]
+    dbias[o]    = sum_{n, p} dz[n, p, o]
+    ```
+    """
+    return _backward(pointwise_conv, dy, x, w, bias, options)
+
+
+def conv_transpose(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    output_padding: Integers = 0,
+    stride: Integers = 1,
+    padding: Padding = "VALID",
+    dilation: Integers = 1,
+    groups: int = 1,
+    layout: str = "channels_last",
+    activation: str | None = None,
+    clamp: Clamp = None,
+    precision: lax.PrecisionLike = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """The input gradient of `conv` with the same `w` and options, as in PyTorch and ONNX.
+
+    With `i`, `c` and `j` as in `conv`:
+
+        z[n, i, c] = bias[c] + sum of x[n, p, o] * w[k, j, o]
+                     over c's group of o, and the p, k that give i
+        y = clamp(activation(z))
+
+    x has `O` channels and y has `C`, so `w` is `(*K, C/groups, O)`, or `(O, C/groups, *K)`
+    channels-first. Each axis of y has `(size - 1)*stride + (K - 1)*dilation + 1 - low - high +
+    output_padding` elements, or `size * stride` with `"SAME"`. `output_padding` extends the high
+    end, and is less than the stride or the dilation. The other options are those of `conv`.
+    """
+    return prepare(conv_transpose, **locals()).forward()
+
+
+def conv_transpose_backward(
+    dy: ArrayLike, x: ArrayLike, w: ArrayLike, bias: ArrayLike | None = None, **options: Any
+) -> Gradients:
+    """`(dx, dw, dbias)` of `conv_transpose`, with `dz` as in `conv_backward`.
+
+    ```
+    dx[n, p, o] = sum_{k, j} dz[n, i, c] * w[k, j, o]
+    dw[k, j, o] = sum_{n, p} dz[n, i, c] * x[n, p, o]
+    dbias[c]    = sum_{n, i} dz[n, i, c]
+    ```
+    """
+    return _backward(conv_transpose, dy, x, w, bias, options)
+
+
+def prepare(op: Any, x: Any, w: Any, bias: Any, **options: Any) -> _layer.Layer:
+    """Checks the arguments of one of the four functions above."""
+    x, w, bias = _operands.floats(x, w, bias)
+    options = _layer.with_defaults(conv_transpose, options)
+    groups, transposed = _options.integer("groups", options["groups"], 1), op is conv_transpose
+    rule = {
+        conv: _shapes.grouped(groups),
+        depthwise_conv: _shapes.depthwise,
+        pointwise_conv: _shapes.pointwise,
+        conv_transpose: _shapes.transposed(groups),
+    }[op]
+    spec = _shapes.match(x.shape, w.shape, options["layout"], rule, groups)
+    movement = options["stride"], options["padding"], options["dilation"]
+    if transposed:
+        spec = _shapes.slide_transposed(spec, *movement, options["output_padding"])
+        _operands.check_bias(bias, groups * spec.in_per_group)
+    else:
+        spec = spec if op is pointwise_conv else _shapes.slide(spec, *movement)
+        _operands.check_bias(bias, spec.groups(Kind.X, x.shape) * spec.out_per_group)
+    call = Call(
+        spec,
+        _options.epilogue(options["activation"], options["clamp"]),
+        w.dtype,
+        _options.implementation(options["implementation"]),
+        _options.precision(options["precision"]),
+        transposed,
+    )
+    return _layer.Layer(_layer.convolve, call, (x, w, bias))
+
+
+def _backward(op: Any, dy: Any, x: Any, w: Any, bias: Any, options: dict[str, Any]) -> Gradients:
+    layer = prepare(op, x, w, bias, **_layer.with_defaults(op, options))
+    return layer.backward(_operands.array("dy", dy))

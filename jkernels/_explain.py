@@ -13,6 +13,11 @@ from jkernels._geometry import Kind
 from jkernels._primitive import backward_p, forward_p, tangent_p
 
 _PASSES = {forward_p: "forward", tangent_p: "tangent", backward_p: "backward"}
+_TRANSPOSED_PASSES = {
+    forward_p: "transposed derivative",
+    tangent_p: "transposed derivative",
+    backward_p: "transposed",
+}
 
 
 def explain(fn: Callable[..., Any], *args: Any) -> str:
@@ -75,13 +80,17 @@ def _entry(eqn: JaxprEqn, platform: str, devices: int) -> str | None:
     call, name = eqn.params["call"], eqn.params["operands"][0]
     problem = _lowering.describe(call, name, eqn.invars[0].aval, platform, devices)
     choice = _backends.select(problem, call.implementation)
-    return f"{_title(problem, _PASSES[eqn.primitive])}\n   {choice.name}: {choice.reason}"
+    step = (_TRANSPOSED_PASSES if call.transposed else _PASSES)[eqn.primitive]
+    title = _title(problem, step, Kind.Y if call.transposed else Kind.X)
+    return f"{title}\n   {choice.name}: {choice.reason}"
 
 
-def _title(problem: Problem, step: str) -> str:
+def _title(problem: Problem, step: str, given: Kind) -> str:
     spec = problem.spec
-    shape = ",".join(map(str, problem.shape(Kind.X)[problem.sets == 1 :]))
-    parts = [f"depthwise {step} of {problem.dtype}[{shape}]"]
+    shape = ",".join(map(str, problem.shape(given)[problem.sets == 1 :]))
+    ungrouped = "pointwise" if spec.is_pointwise else "dense"
+    family = "depthwise" if spec.is_depthwise else "grouped" if problem.groups > 1 else ungrouped
+    parts = [f"{family} {step} of {problem.dtype}[{shape}]"]
     for option, field in (("kernel", "taps"), ("stride", "stride"), ("dilation", "dilation")):
         values = [getattr(axis, field) for axis in spec.axes]
         if option == "kernel" or max(values) > 1:

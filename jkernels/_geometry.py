@@ -7,16 +7,17 @@ from typing import Any
 
 
 class Kind(enum.Enum):
-    """Which of a convolution's four arrays another array is shaped like."""
+    """Which of a convolution's arrays another array is shaped like."""
 
     X = enum.auto()
     Y = enum.auto()
     W = enum.auto()
     BIAS = enum.auto()
+    AGES = enum.auto()  # like y, with one channel
 
     @property
     def has_batch(self) -> bool:
-        return self in (Kind.X, Kind.Y)
+        return self not in (Kind.W, Kind.BIAS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +47,17 @@ class Axis:
 
 @dataclasses.dataclass(frozen=True)
 class ConvSpec:
-    """What no transform changes. `vmap` and sharding vary the batch and the number of groups."""
+    """What no transform changes. `vmap` and sharding vary the batch and the number of groups.
+
+    A `packed` convolution is causal, over sequences laid end to end. It takes each output's *age*,
+    the number of earlier inputs in its sequence, and ignores the taps that reach further back.
+    """
 
     axes: tuple[Axis, ...]
     in_per_group: int = 1
     out_per_group: int = 1
     channels_first: bool = False
+    packed: bool = False
 
     @property
     def rank(self) -> int:
@@ -60,6 +66,14 @@ class ConvSpec:
     @property
     def kernel(self) -> tuple[int, ...]:
         return tuple(axis.taps for axis in self.axes)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.in_per_group == 1
+
+    @property
+    def is_pointwise(self) -> bool:
+        return max(self.kernel) == 1
 
     @property
     def planar_axes(self) -> tuple[Axis, Axis]:
@@ -85,7 +99,8 @@ class ConvSpec:
         if kind is Kind.X:
             return self.arrange(kind, [a.size for a in self.axes], groups * self.in_per_group, None)
         spatial = self.kernel if kind is Kind.W else [a.out_size for a in self.axes]
-        return self.arrange(kind, spatial, groups * self.out_per_group, self.in_per_group)
+        channels = 1 if kind is Kind.AGES else groups * self.out_per_group
+        return self.arrange(kind, spatial, channels, self.in_per_group)
 
     def groups(self, kind: Kind, shape: Sequence[int]) -> int:
         """The number of groups in an x or a y of this shape."""

@@ -67,6 +67,7 @@ def describe(
         dtype=like.dtype,
         weight_dtype=call.weight_dtype,
         platform=platform,
+        precision=call.precision,
         auto_sharded=_sharding.is_auto(like, devices),
         exporting=exporting,
     )
@@ -93,7 +94,8 @@ def lower(
             name: array.reshape(problem.shape(KINDS[name]))
             for name, array in zip(operands, arrays, strict=True)
         }
-        found: Any = step(backend, problem, results, **flat)
+        own = problem.replace(ages=flat.pop("ages", None))
+        found: Any = step(backend, own, results, **flat)
         return [found[n].reshape(call.shape(n, operands[0], arrays[0].shape)) for n in results]
 
     # Which manual axes an array varies over has been checked, and is no concern of a backend's.

@@ -8,9 +8,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 from jkernels import _backends
 from jkernels._activation import CURVES, Epilogue
+from jkernels._backends.problem import Precision
 from jkernels._geometry import Axis
 
 Integers = int | Sequence[int]
@@ -18,6 +20,7 @@ Padding = str | int | Sequence[int | Sequence[int]]
 Clamp = Sequence[float | None] | None
 
 _PADDINGS = ("VALID", "SAME", "SAME_LOWER", "CAUSAL")
+_PRECISIONS = ("default", "high", "highest", "bfloat16", "tensorfloat32", "float32", "fastest")
 _ACTIVATIONS = {
     "relu": Epilogue(low=0.0),
     "relu6": Epilogue(low=0.0, high=6.0),
@@ -76,6 +79,10 @@ def padding(value: Any, axes: Sequence[Axis]) -> list[tuple[int, int]]:
     return [(integer("padding", low), integer("padding", high)) for low, high in pairs]
 
 
+def is_same(padding: Any) -> bool:
+    return isinstance(padding, str) and padding.upper().startswith("SAME")
+
+
 def channels_first(layout: Any) -> bool:
     return choice("layout", layout, ("channels_last", "channels_first")) == "channels_first"
 
@@ -94,6 +101,23 @@ def epilogue(activation: Any, clamp: Any) -> Epilogue:
     if not low <= high:
         raise ValueError(f"clamp needs low <= high, and no NaN; got {clamp!r}")
     return found.clamped(low, high)
+
+
+def precision(value: Any) -> Precision:
+    if value is None:  # The backend runs later, when a context manager may have ended.
+        value = jax.config.jax_default_matmul_precision
+        if value not in _PRECISIONS:
+            return None
+    items = _items("precision", value)
+    if len(items) not in (1, 2):
+        raise ValueError(f"precision must be one value, or a pair for x and w; got {value!r}")
+    found = [
+        item
+        if isinstance(item, lax.Precision)
+        else lax.Precision(choice("precision", item, _PRECISIONS))
+        for item in items
+    ]
+    return found[0], found[-1]
 
 
 def implementation(value: Any) -> str | None:

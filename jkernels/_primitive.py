@@ -5,6 +5,7 @@
     backward:  dx, dw, dbias: the transpose of tangent
 
 dx needs w, and dw needs x. dw and dbias come in the type of sums, to be rounded by the caller.
+The first operand is an x or a y, and a packed convolution has `ages` as one more.
 """
 
 import dataclasses
@@ -20,6 +21,7 @@ from jax.interpreters import batching, mlir, xla
 from jkernels import _lowering, _sharding
 from jkernels._activation import sum_dtype
 from jkernels._call import KINDS, Call, Names
+from jkernels._geometry import Kind
 
 Arrays = dict[str, jax.Array]
 
@@ -31,7 +33,7 @@ backward_p = Primitive("jkernels_backward")
 def bind(primitive: Primitive, call: Call, results: Names, **operands: Any) -> Arrays:
     """Applies a primitive to the operands that are not None."""
     present = [name for name, array in operands.items() if array is not None]
-    names = tuple(sorted(present, key=lambda name: not KINDS[name].has_batch))
+    names = tuple(sorted(present, key=lambda name: KINDS[name] not in (Kind.X, Kind.Y)))
     arrays = _sharding.align(call, names, [operands[name] for name in names])
     found = primitive.bind(*arrays, call=call, operands=names, results=results)
     return dict(zip(results, found, strict=True))

@@ -13,6 +13,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jkernels._call import KINDS, Call, Names
+from jkernels._geometry import Kind
 
 
 def partition(call: Call, name: str, like_name: str, like: Any) -> PartitionSpec:
@@ -22,7 +23,7 @@ def partition(call: Call, name: str, like_name: str, like: Any) -> PartitionSpec
     sets, batch = call.leading(axes)
     channels = axes[spec.channel_axis]
     parts = math.prod(like.sharding.mesh.shape[axis] for axis in jax.tree.leaves(channels))
-    if spec.groups(KINDS[like_name], like.shape) % parts:
+    if kind is Kind.AGES or spec.groups(KINDS[like_name], like.shape) % parts:
         channels = None
     own = spec.arrange(kind, [None] * spec.rank, channels, None)
     return PartitionSpec(*sets, *(batch if kind.has_batch else ()), *own)
@@ -37,10 +38,7 @@ def align(call: Call, names: Names, arrays: Sequence[jax.Array]) -> list[jax.Arr
     varying = frozenset().union(*(t.manual_axis_type.varying for t in types))
     aligned = []
     for name, array, own in zip(names, arrays, types, strict=True):
-        if missing := varying - own.manual_axis_type.varying:
-            array = lax.pcast(
-                array, tuple(a for a in mesh.axis_names if a in missing), to="varying"
-            )
+        array = _vary(array, varying, mesh)
         if mesh.explicit_axes:
             wanted = jax.NamedSharding(mesh, partition(call, name, names[0], types[0]))
             if own.sharding != wanted:
@@ -53,6 +51,21 @@ def broadcast(array: jax.Array, like: Any) -> jax.Array:
     """Broadcasts to the shape and the sharding of the type `like`."""
     sharding = like.sharding if like.sharding.mesh.explicit_axes else None
     return lax.broadcast_in_dim(array, like.shape, range(like.ndim), out_sharding=sharding)
+
+
+def match(array: jax.Array, other: jax.Array) -> jax.Array:
+    """Gives `array` the sharding of `other`, and makes it vary over the same manual axes."""
+    own, wanted = jax.typeof(array), jax.typeof(other)
+    array = _vary(array, wanted.manual_axis_type.varying, wanted.sharding.mesh)
+    if wanted.sharding.mesh.explicit_axes and own.sharding != wanted.sharding:
+        return jax.reshard(array, wanted.sharding)
+    return array
+
+
+def _vary(array: jax.Array, axes: frozenset, mesh: Any) -> jax.Array:
+    missing = axes - jax.typeof(array).manual_axis_type.varying
+    ordered = tuple(axis for axis in mesh.axis_names if axis in missing)
+    return lax.pcast(array, ordered, to="varying") if missing else array
 
 
 def is_auto(like: Any, devices: int) -> bool:

@@ -13,8 +13,20 @@ from jkernels import _conv, _lowering
 ACTIVATIONS = (None, "relu", "relu6", "silu", "gelu", "hard_swish")
 
 
+class Named:
+    """A dataclass that prints as the fields that are not at their defaults."""
+
+    def __str__(self):
+        fields = dataclasses.fields(self)
+        changed = [f.name for f in fields if getattr(self, f.name) != f.default]
+        return "-".join(f"{name}={getattr(self, name)}" for name in changed).replace(" ", "")
+
+    def but(self, **changes):
+        return dataclasses.replace(self, **changes)
+
+
 @dataclasses.dataclass(frozen=True)
-class Case:
+class Case(Named):
     shape: tuple  # of x, channels-last whatever the layout
     kernel: tuple
     stride: object = 1
@@ -27,49 +39,54 @@ class Case:
     clamp: object = None
     dtype: str = "float32"
     weight_dtype: object = None
-
-    def __str__(self):
-        fields = dataclasses.fields(self)
-        changed = [f.name for f in fields if getattr(self, f.name) != f.default]
-        return "-".join(f"{name}={getattr(self, name)}" for name in changed).replace(" ", "")
-
-    def but(self, **changes):
-        return dataclasses.replace(self, **changes)
+    op: str = "depthwise_conv"
+    groups: int = 1  # of conv and conv_transpose, whose y has `multiplier` channels in each group
+    output_padding: object = 0
 
     @property
     def options(self):
-        names = ("stride", "padding", "dilation", "layout", "activation", "clamp")
-        return {name: getattr(self, name) for name in names}
+        takes = getattr(jk, self.op).__kwdefaults__
+        options = {name: getattr(self, name) for name in takes if hasattr(self, name)}
+        return options | ({"precision": "highest"} if "precision" in takes else {})
+
+    def expected(self, x, w, bias, **changes):
+        return getattr(jk.reference, self.op)(x, w, bias, **self.options | changes)
+
+    def expected_gradients(self, x, w, bias, dy):
+        return getattr(jk.reference, f"{self.op}_backward")(dy, x, w, bias, **self.options)
 
     def draw(self):
         """Seeded x, w, bias and dy."""
         random = np.random.default_rng(zlib.crc32(str(self).encode()))
         batch, *sizes, channels = self.shape
-        outputs, weight_dtype = channels * self.multiplier, self.weight_dtype or self.dtype
+        groups = channels if self.op == "depthwise_conv" else self.groups
+        outputs, weight_dtype = groups * self.multiplier, self.weight_dtype or self.dtype
+        inner, outer = channels // groups, outputs
+        if self.op == "conv_transpose":
+            inner, outer = self.multiplier, channels
 
         def normal(shape, dtype, scale=1):
             return (scale * random.standard_normal(shape)).astype(jnp.dtype(dtype))
 
         first = self.layout == "channels_first"
         x = normal((batch, channels, *sizes) if first else self.shape, self.dtype)
-        w_shape = (outputs, 1, *self.kernel) if first else (*self.kernel, 1, outputs)
-        w = normal(w_shape, weight_dtype, 3 / np.prod(self.kernel) ** 0.5)
+        w_shape = (outer, inner, *self.kernel) if first else (*self.kernel, inner, outer)
+        w = normal(w_shape, weight_dtype, 3 / (np.prod(self.kernel) * channels / groups) ** 0.5)
         bias = normal(outputs, weight_dtype) if self.bias else None
 
         # Where rounding could put z on either side of a kink, the gradient has no one right value.
-        plain = self.options | {"clamp": None}
-        z = jk.reference.depthwise_conv(x, w, bias, **plain | {"activation": None})
+        z = self.expected(x, w, bias, clamp=None, activation=None)
         dy = normal(z.shape, self.dtype)
         for kink in {"relu": [0], "relu6": [0, 6], "hard_swish": [-3, 3]}.get(self.activation, []):
             dy[abs(z - kink) < 1e-4] = 0
         for bound in set(self.clamp or ()) - {None}:
-            dy[abs(jk.reference.depthwise_conv(x, w, bias, **plain) - bound) < 1e-4] = 0
+            dy[abs(self.expected(x, w, bias, clamp=None) - bound) < 1e-4] = 0
         return x, w, bias, dy
 
     def problem(self, platform):
         """The case as a backend sees it."""
         x, w, bias, _ = self.draw()
-        call, x, _, _ = _conv._depthwise(x, w, bias, *self.options.values(), None)
+        call = _conv.prepare(getattr(jk, self.op), x, w, bias, **self.options).call
         return _lowering.describe(call, "x", jax.typeof(x), platform, 1)
 
 
@@ -94,10 +111,10 @@ def assert_close(actual, expected, *, slack=0.0, name=""):
 def assert_matches_reference(case, y, gradients):
     x, w, bias, dy = case.draw()
     assert y.dtype == x.dtype
-    assert_close(y, jk.reference.depthwise_conv(x, w, bias, **case.options), name="y")
+    assert_close(y, case.expected(x, w, bias), name="y")
     # A curve's slope is stored in x's type, and a GPU rounds its product with dy to that type too.
     slack = 2 * ROUNDING[case.dtype] if case.activation in ("silu", "gelu", "hard_swish") else 0
-    expected = jk.reference.depthwise_conv_backward(dy, x, w, bias, **case.options)
+    expected = case.expected_gradients(x, w, bias, dy)
     for name, *three in zip(("dx", "dw", "dbias"), gradients, expected, (x, w, bias), strict=True):
         actual, wanted, operand = three
         if operand is None:
@@ -112,7 +129,7 @@ def check(case, implementation):
 
     def both_ways(x, w, bias, dy):
         options = case.options | {"implementation": implementation}
-        y, pull_back = jax.vjp(lambda *args: jk.depthwise_conv(*args, **options), x, w, bias)
+        y, pull_back = jax.vjp(lambda *args: getattr(jk, case.op)(*args, **options), x, w, bias)
         return y, pull_back(dy)
 
     assert_matches_reference(case, *jax.jit(both_ways)(*case.draw()))
@@ -207,6 +224,29 @@ def random_cases(seed, count, *, general):
             )
         )
     return cases
+
+
+def random_op_cases(seed, count):
+    """Seeded cases of conv, pointwise_conv and conv_transpose."""
+    random, cases = np.random.default_rng(seed), []
+    for case in random_cases(seed, 4 * count, general=True):
+        op = ("conv", "conv_transpose", "conv", "pointwise_conv", "conv_transpose")[len(cases) % 5]
+        groups, inputs, multiplier = random.integers(1, 4, 3).tolist()
+        *sizes, _ = case.shape
+        case = case.but(
+            op=op, shape=(*sizes, groups * inputs), groups=groups, multiplier=multiplier
+        )
+        if op == "pointwise_conv":
+            case = case.but(kernel=(1,) * len(case.kernel), groups=1)
+        if op == "conv_transpose" and case.padding != "SAME":
+            axes = zip(
+                sizes[1:], case.kernel, case.stride, case.dilation, case.padding, strict=True
+            )
+            if any((n - 1) * s + (k - 1) * d < sum(pad) for n, k, s, d, pad in axes):
+                continue
+            case = case.but(output_padding=tuple(random.integers(case.stride).tolist()))
+        cases.append(case)
+    return cases[:count]
 
 
 # At, below and above the edges of the CPU kernel's vectors, tiles, blocks and tasks.

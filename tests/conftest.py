@@ -9,6 +9,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--assemble", action="store_true", help="also compile for Hopper, with no card"
     )
+    parser.addoption("--frameworks", action="store_true", help="also compare with PyTorch and Flax")
     parser.addoption("--huge", action="store_true", help="also run tests that need 20 GiB")
 
 
@@ -21,7 +22,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    unwanted = [name for name in ("assemble", "huge") if not config.getoption(name)]
+    unwanted = [name for name in ("assemble", "frameworks", "huge") if not config.getoption(name)]
     unwanted.append("host" if config.option.gpu else "card")
     dropped = [item for item in items if any(map(item.get_closest_marker, unwanted))]
     config.hook.pytest_deselected(items=dropped)

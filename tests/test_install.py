@@ -46,6 +46,8 @@ def explain_after_install(tmp_path, requirement, **env):
     env = os.environ | {"PYTHONPATH": f"{target}{os.pathsep}{libraries}", "JAX_PLATFORMS": "cpu"}
     output = run(sys.executable, "-S", "-c", MAIN_JOB, cwd=target, env=env)
     assert output.startswith(str(target))
+    command = (sys.executable, "-S", target / "bin" / "jkernels", "--help")
+    assert run(*command, cwd=target, env=env).startswith("usage: jkernels")
     return output
 
 

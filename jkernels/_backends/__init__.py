@@ -45,8 +45,8 @@ def select(problem: Problem, implementation: str | None) -> Choice:
 
 
 def _choose(name: str, backend: Backend, problem: Problem, reason: str) -> Choice:
-    if 0 in problem.shape(Kind.X):
-        return Choice(name, xla, "x is empty, so no kernel is launched")
+    if problem.is_empty:
+        return Choice(name, xla, "the arrays are empty, so no kernel is launched")
     return Choice(name, backend, f"{backend.summary(problem)}; {reason}")
 
 

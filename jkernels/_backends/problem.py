@@ -5,11 +5,13 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jkernels._activation import Epilogue
 from jkernels._geometry import ConvSpec, Kind
 
 Array = jax.Array
+Precision = tuple[lax.Precision, lax.Precision] | None
 Outputs = tuple[Array, Array | None]
 Gradients = tuple[Array | None, Array | None, Array | None]
 
@@ -26,8 +28,14 @@ class Problem:
     dtype: jnp.dtype
     weight_dtype: jnp.dtype
     platform: str
+    precision: Precision = None
     auto_sharded: bool = False
     exporting: bool = False
+    ages: Array | None = None  # of a packed convolution, once it is being run
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.shape(Kind.X) or 0 in self.shape(Kind.Y)
 
     def shape(self, kind: Kind) -> tuple[int, ...]:
         leading = (self.sets, self.batch) if kind.has_batch else (self.sets,)
@@ -40,6 +48,8 @@ class Problem:
         """Why this is not a plain channels-last 1D or 2D depthwise layer with a small kernel."""
         spec = self.spec
         limits = {
+            "it takes only depthwise convolutions": not spec.is_depthwise,
+            "it takes no segment_ids": spec.packed,
             "it takes only layout='channels_last'": spec.channels_first,
             "it takes only 1 or 2 spatial axes": spec.rank > 2,
             "it takes only a channel multiplier of 1": spec.out_per_group > 1,

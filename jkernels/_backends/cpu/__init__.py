@@ -23,6 +23,8 @@ def refusal(problem: Problem) -> str | None:
 
 
 def reservation(problem: Problem) -> str | None:
+    if problem.spec.rank == 1 and problem.spec.axes[0].out_size < 4:
+        return "for so few tokens, XLA's fusion with the surrounding ops is faster"
     return None
 
 

@@ -4,10 +4,11 @@ To keep compile time bounded, the leading axes of a large kernel are walked by a
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,15 +18,17 @@ from jax import lax
 from jkernels._activation import sum_dtype
 from jkernels._backends.problem import Array, Problem
 from jkernels._backends.xla import window
+from jkernels._backends.xla.method import Method
+from jkernels._backends.xla.window import Tap
 from jkernels._geometry import Axis, ConvSpec, Kind
 
-SUMMARY = "shifted slices"
 UNROLLED = 64  # taps
 
 
 def correlate(problem: Problem, x: Array, w: Array, *, dtype: jnp.dtype) -> Array:
     spec = problem.spec
-    return _stencil(spec, _repeat_channels(spec, x), _taps_first(spec, w)).astype(dtype)
+    reaches = functools.partial(_reaches, problem)
+    return _stencil(spec, _repeat_channels(spec, x), _taps_first(spec, w), reaches).astype(dtype)
 
 
 def input_gradient(problem: Problem, dz: Array, w: Array, *, dtype: jnp.dtype) -> Array:
@@ -34,7 +37,9 @@ def input_gradient(problem: Problem, dz: Array, w: Array, *, dtype: jnp.dtype) -
     for parts in itertools.product(*map(_phases, spec.axes)):
         axes, picks = zip(*parts, strict=True)
         phase = dataclasses.replace(spec, axes=axes)
-        phases.append(_stencil(phase, dz, taps[picks]))
+        phases.append(
+            _stencil(phase, dz, taps[picks], functools.partial(_is_reached, problem, phase))
+        )
     dx = _interleave(spec, phases)
     if spec.out_per_group > 1:
         axis = dx.ndim + spec.channel_axis
@@ -45,20 +50,23 @@ def input_gradient(problem: Problem, dz: Array, w: Array, *, dtype: jnp.dtype) -
 
 def weight_gradient(problem: Problem, x: Array, dz: Array, *, dtype: jnp.dtype) -> Array:
     spec = problem.spec
-    x, dz = _padded(spec, _repeat_channels(spec, x)), dz.astype(dtype)
+    x, dz = window.padded(spec, _repeat_channels(spec, x)), dz.astype(dtype)
     on_cpu = problem.platform == "cpu"
     outer, inner = _split_kernel(spec, min(spec.kernel[-1], UNROLLED) if on_cpu else UNROLLED)
-    spatial = _spatial(spec)
+    spatial = window.spatial(spec)
 
-    def reduce(start: tuple[Any, ...]) -> Sequence[Array]:
-        products = [_shifted(spec, x, start + tap) * dz for tap in np.ndindex(inner)]
+    def met(tap: Tap, row: Array | None = None) -> Array:
+        return _met(spec, x, tap, _reaches(problem, tap, row), row)
+
+    def reduce(start: Tap) -> Sequence[Array]:
+        products = [met(start + tap) * dz for tap in np.ndindex(inner)]
         zeros = [np.zeros((), dtype)] * len(products)
         return lax.reduce(products, zeros, lambda a, b: list(map(operator.add, a, b)), spatial)
 
-    def accumulate(start: tuple[Any, ...]) -> Sequence[Array]:
+    def accumulate(start: Tap) -> Sequence[Array]:
         def add_row(row: Array, sums: list[Array]) -> list[Array]:
             dz_row = lax.dynamic_slice_in_dim(dz, row, 1, axis=1)
-            shifted = [_shifted(spec, x, start + tap, row) for tap in np.ndindex(inner)]
+            shifted = [met(start + tap, row) for tap in np.ndindex(inner)]
             return [total + part * dz_row for total, part in zip(sums, shifted, strict=True)]
 
         zeros = [jnp.zeros_like(dz[:, :1])] * math.prod(inner)
@@ -68,7 +76,7 @@ def weight_gradient(problem: Problem, x: Array, dz: Array, *, dtype: jnp.dtype) 
     by_rows = on_cpu and not spec.channels_first and dz.shape[1] <= 4096
 
     def some_taps(number: Any) -> Array:
-        sums = (accumulate if by_rows else reduce)(_unravel(number, outer))
+        sums = (accumulate if by_rows else reduce)(window.unravel(number, outer))
         return jnp.stack(sums)
 
     count = math.prod(outer)
@@ -77,21 +85,26 @@ def weight_gradient(problem: Problem, x: Array, dz: Array, *, dtype: jnp.dtype) 
     return jnp.moveaxis(taps, -1, 0)[:, None] if spec.channels_first else taps[..., None, :]
 
 
-def _stencil(spec: ConvSpec, source: Array, taps: Array) -> Array:
+def _stencil(
+    spec: ConvSpec, source: Array, taps: Array, counts: Callable[[Tap], Array | None]
+) -> Array:
     """Correlates each channel with its taps, `(*K, channels)`, in the type of sums."""
     taps, channels = taps.astype(sum_dtype(source.dtype)), taps.shape[-1]
     sizes = [axis.out_size for axis in spec.axes]
     zeros = jnp.zeros((source.shape[0], *spec.arrange(Kind.Y, sizes, channels, None)), taps.dtype)
     if 0 in spec.kernel:
         return zeros
-    source = _padded(spec, source)
+    source = window.padded(spec, source)
     taps = taps.reshape(*spec.kernel, *spec.arrange(Kind.Y, [1] * spec.rank, channels, None))
     outer, inner = _split_kernel(spec, UNROLLED)
 
     def some_taps(number: Any) -> Array:
-        start = _unravel(number, outer)
+        start = window.unravel(number, outer)
         own = taps[start]
-        terms = [_shifted(spec, source, start + tap) * own[tap] for tap in np.ndindex(inner)]
+        terms = [
+            _met(spec, source, start + tap, counts(start + tap)) * own[tap]
+            for tap in np.ndindex(inner)
+        ]
         return sum(terms[1:], terms[0])
 
     if not outer:
@@ -99,19 +112,29 @@ def _stencil(spec: ConvSpec, source: Array, taps: Array) -> Array:
     return lax.fori_loop(0, math.prod(outer), lambda number, z: z + some_taps(number), zeros)
 
 
-def _shifted(spec: ConvSpec, padded: Array, tap: Sequence[Any], row: Array | None = None) -> Array:
-    """What one tap meets, at every output or at one row of them."""
-    for dim, axis, k in zip(_spatial(spec), spec.axes, tap, strict=True):
-        start, span = k * axis.dilation, (axis.out_size - 1) * axis.stride + 1
-        if row is not None:
-            start, span, row = start + row * axis.stride, 1, None
-        if not isinstance(start, int):
-            padded = lax.dynamic_slice_in_dim(
-                padded, start, span, dim, allow_negative_indices=False
-            )
-            start = 0
-        padded = lax.slice_in_dim(padded, start, start + span, axis.stride, dim)
-    return padded.astype(sum_dtype(padded.dtype))
+def _met(
+    spec: ConvSpec, padded: Array, tap: Tap, counts: Array | None, row: Array | None = None
+) -> Array:
+    """What a tap meets, in the type of sums, and zero where it does not count."""
+    values = window.shifted(spec, padded, tap, row).astype(sum_dtype(padded.dtype))
+    return values if counts is None else jnp.where(counts, values, 0)
+
+
+def _reaches(problem: Problem, tap: Tap, row: Array | None = None) -> Array | None:
+    """The outputs of a packed convolution at which this tap stays inside the sequence."""
+    if problem.ages is None:
+        return None
+    ages = problem.ages if row is None else lax.dynamic_slice_in_dim(problem.ages, row, 1, axis=1)
+    (axis,) = problem.spec.axes
+    return ages >= (axis.taps - 1 - tap[0]) * axis.dilation
+
+
+def _is_reached(problem: Problem, phase: ConvSpec, tap: Tap) -> Array | None:
+    """The same for the inputs, with the taps reversed."""
+    if problem.ages is None:
+        return None
+    ages = window.shifted(phase, window.padded(phase, problem.ages), tap)
+    return ages >= tap[0] * phase.axes[0].dilation
 
 
 def _phases(a: Axis) -> list[tuple[Axis, slice]]:
@@ -129,7 +152,7 @@ def _phases(a: Axis) -> list[tuple[Axis, slice]]:
 
 
 def _interleave(spec: ConvSpec, phases: list[Array]) -> Array:
-    for dim, axis in reversed(list(zip(_spatial(spec), spec.axes, strict=True))):
+    for dim, axis in reversed(list(zip(window.spatial(spec), spec.axes, strict=True))):
         count, shape = min(axis.stride, axis.size), phases[0].shape
         merged = (*shape[:dim], shape[dim] * count, *shape[dim + 1 :])
         stacks = [jnp.stack(phases[i : i + count], dim + 1) for i in range(0, len(phases), count)]
@@ -143,22 +166,12 @@ def _split_kernel(spec: ConvSpec, most: int) -> tuple[tuple[int, ...], tuple[int
     return spec.kernel[:cut], spec.kernel[cut:]
 
 
-def _unravel(number: Any, sizes: tuple[int, ...]) -> tuple[Any, ...]:
-    return tuple(number // math.prod(sizes[i + 1 :]) % size for i, size in enumerate(sizes))
-
-
-def _spatial(spec: ConvSpec) -> tuple[int, ...]:
-    first = 2 if spec.channels_first else 1
-    return tuple(range(first, first + spec.rank))
-
-
-def _padded(spec: ConvSpec, array: Array) -> Array:
-    return window.pad(spec, array, [(axis.low, axis.high) for axis in spec.axes])
-
-
 def _repeat_channels(spec: ConvSpec, x: Array) -> Array:
     return jnp.repeat(x, spec.out_per_group, spec.channel_axis) if spec.out_per_group > 1 else x
 
 
 def _taps_first(spec: ConvSpec, w: Array) -> Array:
     return jnp.moveaxis(w[:, 0], 0, -1) if spec.channels_first else w[..., 0, :]
+
+
+METHOD = Method("shifted slices", correlate, input_gradient, weight_gradient)

@@ -1,4 +1,4 @@
-"""Wall-clock timing on a CPU."""
+"""Wall-clock timing."""
 
 import statistics
 import time

@@ -1,0 +1,5 @@
+import sys
+
+from jkernels._cli import main
+
+sys.exit(main())
