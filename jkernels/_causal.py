@@ -168,6 +168,6 @@ def _y_and_state(
 
 def _ages(ids: Array, history: int) -> Array:
     """How many earlier inputs share each token's run. The first run reaches back into the state."""
-    position = jnp.arange(ids.shape[1], dtype=jnp.int32)
+    position = jnp.arange(ids.shape[1], dtype=jnp.int32)[None]
     is_start = ids != jnp.concatenate([ids[:, :1], ids[:, :-1]], 1)
     return position - lax.cummax(jnp.where(is_start, position, -history), axis=1)

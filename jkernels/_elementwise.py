@@ -1,6 +1,7 @@
 """Addition and multiplication, as plain JAX operations that XLA can fuse with their neighbours."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jkernels import _sharding
 from jkernels._operands import as_array
 
 Array = jax.Array
@@ -71,8 +73,9 @@ def _add_cyclic(a: Array, b: Array) -> Array:
     dtype, (a, b) = _promoted(a, b)
     if a.size == 0:
         return _as(a + b.sum(dtype=b.dtype), dtype)
-    if a.size % b.size == 0:
-        return _as((a.reshape(-1, b.size) + b.ravel()).reshape(a.shape), dtype)
+    for axis in range(a.ndim + 1):
+        if math.prod(a.shape[axis:]) == b.size:
+            return _as(a + b.reshape((1,) * axis + a.shape[axis:]), dtype)
     return _as(a + jnp.resize(b, a.shape), dtype)
 
 
@@ -81,7 +84,7 @@ def _add_cyclic_backward(dy: Array, a: Array, b: Array) -> tuple[Array, Array]:
     _check_cycle(a, b)
     _check_cotangent(dy, a.shape)
     _, (dy,) = _promoted(dy)
-    cycles, flat = a.size // max(b.size, 1), dy.ravel()
+    cycles, flat = a.size // max(b.size, 1), _sharding.gathered(dy).ravel()
     whole, rest = flat[: cycles * b.size].reshape(cycles, b.size), flat[cycles * b.size :]
     db = whole.sum(0) + jnp.pad(rest, (0, b.size - rest.size))
     return _gradient(dy, a), _gradient(db.reshape(b.shape), b)
@@ -110,11 +113,12 @@ def _summands(arrays: Sequence[Any]) -> list[Array]:
 def _promoted(*arrays: Array) -> tuple[jnp.dtype, list[Array]]:
     """The result's type, and the operands in the type to work in.
 
-    They are widened before they are broadcast, so that `jax.grad` too sums in float32.
+    Narrow floats are widened before they are broadcast, so that `jax.grad` too sums in float32.
     """
     dtype = jnp.result_type(*arrays)
-    is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    return dtype, [_as(array, jnp.dtype(jnp.float32) if is_narrow else dtype) for array in arrays]
+    if not any(jnp.issubdtype(a.dtype, jnp.floating) and a.dtype.itemsize < 4 for a in arrays):
+        return dtype, list(arrays)
+    return dtype, [a.astype(dtype if dtype.itemsize >= 4 else jnp.float32) for a in arrays]
 
 
 def _as(array: Array, dtype: jnp.dtype) -> Array:

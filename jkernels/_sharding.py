@@ -62,6 +62,13 @@ def match(array: jax.Array, other: jax.Array) -> jax.Array:
     return array
 
 
+def gathered(array: jax.Array) -> jax.Array:
+    """The whole array on each device of the Explicit axes."""
+    mesh = jax.typeof(array).sharding.mesh
+    whole = jax.NamedSharding(mesh, PartitionSpec())
+    return jax.reshard(array, whole) if mesh.explicit_axes else array
+
+
 def _vary(array: jax.Array, axes: frozenset, mesh: Any) -> jax.Array:
     missing = axes - jax.typeof(array).manual_axis_type.varying
     ordered = tuple(axis for axis in mesh.axis_names if axis in missing)

@@ -1,6 +1,7 @@
 """The case table that every backend runs, and the comparison with the float64 reference."""
 
 import dataclasses
+import functools
 import zlib
 
 import jax
@@ -108,13 +109,18 @@ def assert_close(actual, expected, *, slack=0.0, name=""):
     )
 
 
-def assert_matches_reference(case, y, gradients):
+@functools.lru_cache(maxsize=1)
+def _answers(case):
     x, w, bias, dy = case.draw()
+    return (x, w, bias), case.expected(x, w, bias), case.expected_gradients(x, w, bias, dy)
+
+
+def assert_matches_reference(case, y, gradients):
+    (x, w, bias), expected_y, expected = _answers(case)
     assert y.dtype == x.dtype
-    assert_close(y, case.expected(x, w, bias), name="y")
+    assert_close(y, expected_y, name="y")
     # A curve's slope is stored in x's type, and a GPU rounds its product with dy to that type too.
     slack = 2 * ROUNDING[case.dtype] if case.activation in ("silu", "gelu", "hard_swish") else 0
-    expected = case.expected_gradients(x, w, bias, dy)
     for name, *three in zip(("dx", "dw", "dbias"), gradients, expected, (x, w, bias), strict=True):
         actual, wanted, operand = three
         if operand is None:

@@ -56,4 +56,4 @@ def gradient(f):
 def assert_trees_close(actual, expected):
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert (a.shape, a.dtype) == (e.shape, e.dtype)
-        np.testing.assert_allclose(a, e, rtol=0, atol=3e-5 * max(np.abs(np.asarray(e)).max(), 1))
+        np.testing.assert_allclose(a, e, rtol=0, atol=3e-5 * np.abs(np.asarray(e)).max(initial=1))

@@ -34,7 +34,7 @@ def check(case, implementation):
     for actual, wanted in zip(results, expected, strict=True):
         assert actual.dtype == case.dtype
         assert_close(actual, wanted)
-    # In x's type: the slope of a curve, and the sum of an input's gradients by way of y and of the state.
+    # Rounded to x's type: a curve's slope, and an input's gradients by way of y and of the state.
     slack = 2 * ROUNDING[case.dtype]
     expected = jk.reference.causal_conv1d_backward(cotangents, *rest, state=state, **options)
     for found in (gradients, explicit):

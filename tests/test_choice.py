@@ -49,6 +49,16 @@ def test_what_the_cpu_kernel_declines(case, reason):
 
 
 @pytest.mark.parametrize(
+    ("case", "reason"),
+    [(BASE.but(shape=(2, 9, 9, 3)), "under 4 channels"), (Case((2, 1, 16), (4,)), "few tokens")],
+    ids=str,
+)
+def test_what_the_cpu_kernel_runs_only_when_named(case, reason):
+    assert reason in jk.explain(*layer(case))
+    assert "cpu: C++ kernel" in jk.explain(*layer(case, implementation="cpu"))
+
+
+@pytest.mark.parametrize(
     ("name", "reason"),
     [
         ("mosaic_gpu", "runs on cuda, and this program is compiled for cpu"),

@@ -1,4 +1,4 @@
-"""What holds for each public op: under jit and outside it, traced once, and clear about mistakes."""
+"""What holds for every op: it runs under jit and outside it, traces once, and names mistakes."""
 
 import functools
 
@@ -72,6 +72,14 @@ def test_a_call_outside_jit_does_not_retrace(op):
     with jax.no_tracing():
         found = forward_and_backward(jk, op, 2 * first, *rest)
     jax.tree.map(assert_close, found, forward_and_backward(jk.reference, op, 2 * first, *rest))
+
+
+@pytest.mark.parametrize("op", [op for op in CALLS if "conv" in op])
+def test_strict_promotion_settings(op):
+    x, *rest = CALLS[op][0]
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        found = forward_and_backward(jk, op, x, *rest)
+    jax.tree.map(assert_close, found, forward_and_backward(jk.reference, op, x, *rest))
 
 
 def test_the_reference_has_every_op():

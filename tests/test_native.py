@@ -1,5 +1,6 @@
 """The C++ kernels outside XLA: under AddressSanitizer, and cross-compiled for NEON."""
 
+import io
 import os
 import platform
 import shutil
@@ -39,26 +40,27 @@ def run(command, given=b""):
     return subprocess.run(command, input=given, stdout=subprocess.PIPE, check=True).stdout
 
 
-def check_build(driver, name, given):
-    output = run([*driver, name, "5"], given)
-    assert output == run([*driver, name, "1"], given), "the number of threads changed a result"
-    floats = np.frombuffer(output, np.float32)
+def check_builds(driver, names):
+    given, outputs = b"".join(map(encode, CASES)), []
+    for name in names:
+        output = run([*driver, name, "5"], given)
+        assert output == run([*driver, name, "1"], given), "the number of threads changed a result"
+        outputs.append(io.BytesIO(output))
     for case in CASES:
         x, w, bias, dy = case.draw()
-        results = []
-        for like in (dy, x, w, bias):
-            results.append(floats[: like.size].reshape(like.shape))
-            floats = floats[like.size :]
-        assert_matches_reference(case, results[0], results[1:])
-    assert floats.size == 0
+        for output in outputs:
+            y, *gradients = (
+                np.frombuffer(output.read(like.nbytes), np.float32).reshape(like.shape)
+                for like in (dy, x, w, bias)
+            )
+            assert_matches_reference(case, y, gradients)
 
 
 def test_under_address_sanitizer(tmp_path):
-    driver = build(tmp_path, "-DCMAKE_CXX_FLAGS=-fsanitize=address")
-    names, given = run([driver]).decode().split(), b"".join(map(encode, CASES))
+    driver = build(tmp_path, "-DCMAKE_BUILD_TYPE=None", "-DCMAKE_CXX_FLAGS=-O1 -fsanitize=address")
+    names = run([driver]).decode().split()
     assert {"portable", "scalar", "wide"} <= set(names)
-    for name in names:
-        check_build([driver], name, given)
+    check_builds([driver], names)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="an Arm processor runs NEON itself")
@@ -73,4 +75,4 @@ def test_neon_under_qemu(tmp_path, require):
         "-DCMAKE_EXE_LINKER_FLAGS=-static",
     )
     assert run([qemu, driver]).split()[0] == b"neon"
-    check_build([qemu, driver], "neon", b"".join(map(encode, CASES)))
+    check_builds([qemu, driver], ["neon"])

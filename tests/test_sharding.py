@@ -1,5 +1,6 @@
 """Four virtual CPU devices in a 2x2 mesh, against the unsharded result."""
 
+import functools
 import re
 
 import jax
@@ -9,7 +10,9 @@ from jax.sharding import PartitionSpec as P
 
 import jkernels as jk
 from jkernels._backends import xla
+from tests.cases import assert_close
 from tests.plain import BIAS, XS, W, X, assert_trees_close, gradient, ours, plain
+from tests.test_every_op import CALLS, forward_and_backward
 
 pytestmark = pytest.mark.host
 
@@ -97,7 +100,8 @@ def test_auto_axes_take_xla_and_gather_nothing(specs):
 
 
 def test_auto_axes_do_not_double_the_weight_gradient_of_lax(monkeypatch):
-    monkeypatch.setattr(xla, "_method", lambda problem: xla.convolution)
+    choose = xla._method
+    monkeypatch.setattr(xla, "_method", lambda problem: choose(problem.replace(platform="tpu")))
     args = place(AxisType.Auto, SPECS["batch"])
     assert "convolution(" in run(gradient, args, ours("silu", "xla"))
 
@@ -105,3 +109,13 @@ def test_auto_axes_do_not_double_the_weight_gradient_of_lax(monkeypatch):
 def test_a_named_kernel_runs_under_auto_axes():
     args = place(AxisType.Auto, SPECS["both"])
     assert "jkernels_depthwise_backward" in run(gradient, args, ours("silu", "cpu"))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("op", CALLS)
+def test_every_op_with_a_sharded_batch(op, kind):
+    (x, *rest), _ = CALLS[op]
+    with jax.set_mesh(mesh(kind)):
+        step = jax.jit(functools.partial(forward_and_backward, jk, op))
+        actual = step(jax.device_put(x, P("d")), *rest)
+    jax.tree.map(assert_close, actual, forward_and_backward(jk.reference, op, x, *rest))

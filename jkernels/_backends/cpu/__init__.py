@@ -23,6 +23,8 @@ def refusal(problem: Problem) -> str | None:
 
 
 def reservation(problem: Problem) -> str | None:
+    if problem.groups < 4:
+        return "under 4 channels do not fill its vectors"
     if problem.spec.rank == 1 and problem.spec.axes[0].out_size < 4:
         return "for so few tokens, XLA's fusion with the surrounding ops is faster"
     return None
@@ -102,12 +104,18 @@ def _call(
         jnp.zeros(0, jnp.float32) if array is None else array.astype(jnp.float32)
         for array in operands
     ]
+    # Results have the shape that the caller ends up with: XLA copies one that is reshaped and
+    # then updated in place.
+    single = problem.sets == 1
     types = [
-        jax.ShapeDtypeStruct(problem.shape(kind) if wanted else (0,), jnp.float32)
+        jax.ShapeDtypeStruct(problem.shape(kind)[single:] if wanted else (0,), jnp.float32)
         for kind, wanted in results
     ]
     fastest = library.load().instruction_sets[0]
     found = jax.ffi.ffi_call(handler, types)(
         *buffers, instruction_set=instruction_set or fastest, **attributes(problem), **more
     )
-    return [array if wanted else None for array, (_, wanted) in zip(found, results, strict=True)]
+    return [
+        array.reshape(problem.shape(kind)) if wanted else None
+        for array, (kind, wanted) in zip(found, results, strict=True)
+    ]

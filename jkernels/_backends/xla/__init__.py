@@ -5,6 +5,7 @@ This file chooses a method, and adds the sets of weights, the bias and the epilo
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,18 +32,7 @@ def summary(problem: Problem) -> str:
 def forward(
     problem: Problem, x: Array, w: Array, bias: Array | None, *, with_slope: bool
 ) -> Outputs:
-    spec, epilogue = problem.spec, problem.epilogue
-    is_final = bias is None and epilogue.is_identity
-    dtype = problem.dtype if is_final else sum_dtype(problem.dtype)
-    if problem.is_empty:
-        z = jnp.zeros(problem.shape(Kind.Y), dtype)
-    else:
-        z = _for_each_set(_method(problem).correlate, problem, x, w, dtype)
-    if bias is not None:
-        row = spec.arrange(Kind.Y, [1] * spec.rank, bias.shape[-1], None)
-        z += bias.astype(dtype).reshape(problem.sets, 1, *row)
-    slope = epilogue.slope(z).astype(problem.dtype) if with_slope else None
-    return epilogue.value(z).astype(problem.dtype), slope
+    return _for_each_set(_forward, problem, with_slope, x, w, bias)
 
 
 def backward(
@@ -54,22 +44,42 @@ def backward(
     *,
     with_bias: bool,
 ) -> Gradients:
-    method, dz = _method(problem), problem.epilogue.gated(gate, dy)
-    wide = sum_dtype(problem.dtype)
-    dbias = _bias_gradient(problem, dz) if with_bias else None
+    return _for_each_set(_backward, problem, with_bias, dy, gate, x, w)
+
+
+def _forward(problem: Problem, with_slope: bool, x: Array, w: Array, bias: Array | None) -> Outputs:
+    spec, epilogue = problem.spec, problem.epilogue
+    is_final = bias is None and epilogue.is_identity
+    dtype = problem.dtype if is_final else sum_dtype(problem.dtype)
     if problem.is_empty:
-        zeros = jnp.zeros(problem.shape(Kind.X), dy.dtype), jnp.zeros(problem.shape(Kind.W), wide)
-        return *zeros, dbias
-    if not problem.epilogue.curve:  # A gate of zeros and ones leaves nothing to round.
-        dz = dz.astype(problem.dtype)
-    dx = None if w is None else _for_each_set(method.input_gradient, problem, dz, w, problem.dtype)
-    dw = None if x is None else _for_each_set(method.weight_gradient, problem, x, dz, wide)
-    return dx, dw, dbias
+        z = jnp.zeros(problem.shape(Kind.Y)[1:], dtype)
+    else:
+        z = _method(problem).correlate(problem, x, w, dtype=dtype)
+    if bias is not None:
+        z += bias.astype(dtype).reshape(1, *spec.arrange(Kind.Y, [1] * spec.rank, bias.size, None))
+    slope = epilogue.slope(z).astype(problem.dtype) if with_slope else None
+    return epilogue.value(z).astype(problem.dtype), slope
 
 
-def _bias_gradient(problem: Problem, dz: Array) -> Array:
+def _backward(
+    problem: Problem,
+    with_bias: bool,
+    dy: Array,
+    gate: Array | None,
+    x: Array | None,
+    w: Array | None,
+) -> Gradients:
+    method, dz, wide = _method(problem), problem.epilogue.gated(gate, dy), sum_dtype(dy.dtype)
     channels = dz.ndim + problem.spec.channel_axis
-    return dz.sum([axis for axis in range(1, dz.ndim) if axis != channels])
+    dbias = dz.sum([axis for axis in range(dz.ndim) if axis != channels]) if with_bias else None
+    if problem.is_empty:
+        x_shape, w_shape = problem.shape(Kind.X)[1:], problem.shape(Kind.W)[1:]
+        return jnp.zeros(x_shape, dy.dtype), jnp.zeros(w_shape, wide), dbias
+    if not problem.epilogue.curve:  # A gate of zeros and ones leaves nothing to round.
+        dz = dz.astype(dy.dtype)
+    dx = None if w is None else method.input_gradient(problem, dz, w, dtype=dy.dtype)
+    dw = None if x is None else method.weight_gradient(problem, x, dz, dtype=wide)
+    return dx, dw, dbias
 
 
 def _method(problem: Problem) -> Method:
@@ -92,12 +102,11 @@ def _method(problem: Problem) -> Method:
     return convolution.METHOD
 
 
-def _for_each_set(
-    function: Callable[..., Array], problem: Problem, a: Array, b: Array, dtype: jnp.dtype
-) -> Array:
-    def one(a: Array, b: Array, ages: Array | None) -> Array:
-        return function(problem.replace(ages=ages), a, b, dtype=dtype)
+def _for_each_set(function: Callable[..., Any], problem: Problem, flag: bool, *arrays: Any) -> Any:
+    def one(ages: Array | None, *arrays: Any) -> Any:
+        return function(problem.replace(ages=ages), flag, *arrays)
 
-    if problem.sets == 1:
-        return one(*jax.tree.map(lambda array: array[0], (a, b, problem.ages)))[None]
-    return jax.vmap(one)(a, b, problem.ages)
+    if problem.sets != 1:
+        return jax.vmap(one)(problem.ages, *arrays)
+    found = one(*jax.tree.map(lambda array: array[0], (problem.ages, *arrays)))
+    return jax.tree.map(lambda array: array[None], found)

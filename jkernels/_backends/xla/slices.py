@@ -95,7 +95,7 @@ def _stencil(
     if 0 in spec.kernel:
         return zeros
     source = window.padded(spec, source)
-    taps = taps.reshape(*spec.kernel, *spec.arrange(Kind.Y, [1] * spec.rank, channels, None))
+    taps = taps.reshape(*spec.kernel, 1, *spec.arrange(Kind.Y, [1] * spec.rank, channels, None))
     outer, inner = _split_kernel(spec, UNROLLED)
 
     def some_taps(number: Any) -> Array:
