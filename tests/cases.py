@@ -184,6 +184,7 @@ GENERAL = [
     Case((1, 12, 11, 3), (3, 3), dilation=(2, 12), activation="gelu"),
     Case((1, 13, 11, 3), (3, 4), stride=(2, 4), dilation=(2, 6)),
     Case((2, 3, 4), (1,), stride=3),
+    Case((1, 70, 65, 2), (64, 64), stride=32, padding=16),
     Case((2, 2, 4), (2,), stride=5, padding=(3, 4)),
     Case((1, 3, 2), (2,), padding=(-5, 6)),
     Case((1, 8, 8, 2), (13, 13), activation="silu"),

@@ -5,12 +5,12 @@ To keep compile time bounded, the leading axes of a large kernel are walked by a
 
 import dataclasses
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -33,14 +33,32 @@ def correlate(problem: Problem, x: Array, w: Array, *, dtype: jnp.dtype) -> Arra
 
 def input_gradient(problem: Problem, dz: Array, w: Array, *, dtype: jnp.dtype) -> Array:
     """Inputs that are a stride apart meet the same taps, so each phase is a stencil of its own."""
-    spec, taps, phases = problem.spec, _taps_first(problem.spec, w), []
-    for parts in itertools.product(*map(_phases, spec.axes)):
-        axes, picks = zip(*parts, strict=True)
-        phase = dataclasses.replace(spec, axes=axes)
-        phases.append(
-            _stencil(phase, dz, taps[picks], functools.partial(_is_reached, problem, phase))
+    spec, taps = problem.spec, _taps_first(problem.spec, w)
+    axes, tables = zip(*map(_phases, spec.axes), strict=True)
+    phase, present = dataclasses.replace(spec, axes=axes), np.ones((), bool)
+    for index, table in enumerate(tables):  # to (phase, tap, phase, tap, ..., channels)
+        taps = jnp.take(taps, np.maximum(table, 0), 2 * index)
+        present = np.logical_and.outer(present, table >= 0)
+    is_full = present.all()
+
+    def one_phase(taps: Array, present: Array) -> Array:
+        def counts(tap: Tap) -> Array | None:
+            return _is_reached(problem, phase, tap) if is_full else present[tap]
+
+        return _stencil(phase, dz, taps, counts)
+
+    # Each axis gains one for its phases, just after it.
+    every_phase: Any = one_phase
+    for index, dim in reversed(list(enumerate(window.spatial(spec)))):
+        # XLA interleaves a stack of two faster than a mapped axis, but compiles each phase apart.
+        mapper = _stacked if spec.channels_first and spec.axes[index].stride <= 2 else jax.vmap
+        every_phase = mapper(every_phase, index, dim + 1)
+    dx = every_phase(taps, present)
+    for dim, axis in zip(window.spatial(spec), spec.axes, strict=True):
+        dx = lax.collapse(dx, dim, dim + 2)
+        dx = lax.slice_in_dim(
+            dx, axis.low % axis.stride, axis.low % axis.stride + axis.size, axis=dim
         )
-    dx = _interleave(spec, phases)
     if spec.out_per_group > 1:
         axis = dx.ndim + spec.channel_axis
         split = (*dx.shape[:axis], problem.groups, spec.out_per_group, *dx.shape[axis + 1 :])
@@ -92,8 +110,6 @@ def _stencil(
     taps, channels = taps.astype(sum_dtype(source.dtype)), taps.shape[-1]
     sizes = [axis.out_size for axis in spec.axes]
     zeros = jnp.zeros((source.shape[0], *spec.arrange(Kind.Y, sizes, channels, None)), taps.dtype)
-    if 0 in spec.kernel:
-        return zeros
     source = window.padded(spec, source)
     taps = taps.reshape(*spec.kernel, 1, *spec.arrange(Kind.Y, [1] * spec.rank, channels, None))
     outer, inner = _split_kernel(spec, UNROLLED)
@@ -137,27 +153,29 @@ def _is_reached(problem: Problem, phase: ConvSpec, tap: Tap) -> Array | None:
     return ages >= tap[0] * phase.axes[0].dilation
 
 
-def _phases(a: Axis) -> list[tuple[Axis, slice]]:
-    """For each phase of the input, the axis from dz to it, and its taps in the order it needs."""
-    common = math.gcd(a.stride, a.dilation)
-    count, dilation, phases = -(-a.size // a.stride), a.dilation // common, []
-    for phase in range(min(a.stride, a.size)):
-        taps = [k for k in range(a.taps) if (phase + a.low - k * a.dilation) % a.stride == 0]
-        last = taps[-1] if taps else 0
-        low = (last * a.dilation - phase - a.low) // a.stride
-        high = count + (len(taps) - 1) * dilation - low - a.out_size
-        pick = slice(last, None, -(a.stride // common)) if taps else slice(0, 0)
-        phases.append((Axis(a.out_size, len(taps), 1, dilation, low, high), pick))
-    return phases
+def _phases(a: Axis) -> tuple[Axis, np.ndarray]:
+    """The axis from dz to one phase of the input, and each phase's taps, with -1 for none."""
+    if a.stride == 1:
+        table, step = np.arange(a.taps)[None], a.dilation
+    else:
+        places = np.full(-(-a.extent // a.stride) * a.stride, -1)
+        places[: a.extent : a.dilation] = np.arange(a.taps)
+        table, step = places.reshape(-1, a.stride).T, 1
+    first, offset = divmod(a.low, a.stride)
+    reach, count = (table.shape[1] - 1) * step, -(-(offset + a.size) // a.stride)
+    axis = Axis(a.out_size, table.shape[1], 1, step, reach - first, count + first - a.out_size)
+    return axis, table[:, ::-1]
 
 
-def _interleave(spec: ConvSpec, phases: list[Array]) -> Array:
-    for dim, axis in reversed(list(zip(window.spatial(spec), spec.axes, strict=True))):
-        count, shape = min(axis.stride, axis.size), phases[0].shape
-        merged = (*shape[:dim], shape[dim] * count, *shape[dim + 1 :])
-        stacks = [jnp.stack(phases[i : i + count], dim + 1) for i in range(0, len(phases), count)]
-        phases = [lax.slice_in_dim(s.reshape(merged), 0, axis.size, axis=dim) for s in stacks]
-    return phases[0]
+def _stacked(function: Callable[..., Array], in_axis: int, out_axis: int) -> Callable[..., Array]:
+    """`jax.vmap`, unrolled."""
+
+    def mapped(*arrays: Array) -> Array:
+        count = arrays[0].shape[in_axis]
+        parts = [function(*(array.take(i, in_axis) for array in arrays)) for i in range(count)]
+        return jnp.stack(parts, out_axis)
+
+    return mapped
 
 
 def _split_kernel(spec: ConvSpec, most: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
