@@ -28,7 +28,7 @@ def refusal(problem: Problem) -> str | None:
     images = problem.sets * problem.batch
     pixels = math.prod(max(a.size, a.out_size) for a in problem.spec.axes)
     reach = max(a.size + abs(a.low) + abs(a.high) for a in problem.spec.axes)
-    if max(reach, problem.groups * 8, images * pixels * -(-problem.groups // 128)) >= 2**31 - 2**10:
+    if max(reach, problem.groups * 8, images * pixels * -(-problem.groups // 32)) >= 2**31 - 2**10:
         return "its coordinates and block numbers are 32-bit, and x is too large for them"
     if jax.__version_info__ < (0, 11, 2):
         return f"it needs JAX 0.11.2 or later, and this is {jax.__version__}"

@@ -19,8 +19,7 @@ JK_INLINE Vec Sigmoid(Vec u) {
   series = series * r + 0.5f;
   series = series * r + 1.0f;
   series = series * r + 1.0f;
-  const Vec power =
-      __builtin_bit_cast(Vec, ((__builtin_bit_cast(Bits, rounded) + 127) & 255) << 23);
+  const Vec power = BitCast<Vec>(((BitCast<Bits>(rounded) + 127) & 255) << 23);
   return u < -87.0f ? Vec{} : 1.0f / (series * power + 1.0f);
 }
 

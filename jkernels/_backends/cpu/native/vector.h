@@ -26,6 +26,13 @@ JK_INLINE Vec Load(const float* from) { return *reinterpret_cast<const Unaligned
 JK_INLINE void Store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
 JK_INLINE Vec Splat(float value) { return value - Vec{}; }
 
+template <class To, class From>
+JK_INLINE To BitCast(From from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
 // Both return `value` when either operand is NaN.
 JK_INLINE Vec AtLeast(Vec value, Vec low) { return low > value ? low : value; }
 JK_INLINE Vec AtMost(Vec value, Vec high) { return high < value ? high : value; }
