@@ -125,7 +125,7 @@ class Bench:
             yield report.Row(name, trial.shapes[0][0], step, backend, seconds, self.floor(*cost))
 
     def floor(self, flops: int, moved: int) -> float:
-        bandwidth = self.jax("bandwidth_ceiling", 2 ** max(moved.bit_length() - 1, 19), self.budget)
+        bandwidth = self.jax("bandwidth_ceiling", 2 ** max(moved.bit_length() - 1, 21), self.budget)
         return max(flops / self.setup["peak_flops"], moved / bandwidth)
 
 

@@ -29,7 +29,7 @@ platform_name: "CUDA"  dnn_version_info { major: 9 minor: 7 }  device_descriptio
 def card():
     jax.devices()  # loads the CUDA plugin
     topology = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1")
-    return jax.sharding.SingleDeviceSharding(topology.devices[0])
+    return jax.NamedSharding(jax.sharding.Mesh(topology.devices, "card"), jax.P())
 
 
 @pytest.mark.parametrize(
