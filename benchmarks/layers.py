@@ -1,4 +1,4 @@
-"""The depthwise layers of real models, and the data that every contender runs them on."""
+"""The depthwise layers of real models, and the notation for them."""
 
 import dataclasses
 import re

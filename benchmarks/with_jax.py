@@ -13,7 +13,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 import jkernels as jk
 from benchmarks.layers import Layer
@@ -35,9 +34,10 @@ def describe() -> dict[str, str]:
 
 def implementation(layer: Layer, dtype: str) -> str:
     """The backend that jkernels chooses."""
-    x = jax.ShapeDtypeStruct((layer.batch, *layer.sizes, layer.channels), dtype)
-    w = jax.ShapeDtypeStruct((*[layer.taps] * layer.rank, 1, layer.channels), dtype)
-    return jk.explain(functools.partial(_ours, layer), x, w).splitlines()[1].split(":")[0].strip()
+    x = (layer.batch, *layer.sizes, layer.channels)
+    w = (*[layer.taps] * layer.rank, 1, layer.channels)
+    trial = Trial("depthwise_conv", (x, w), layer.options, dtype)
+    return _cli.implementation(trial)["implementation"]
 
 
 def measure(contender: str, work: Workload, step: str, budget: float) -> float:
@@ -49,7 +49,7 @@ def measure(contender: str, work: Workload, step: str, budget: float) -> float:
 def prepare(
     contender: str, work: Workload, step: str
 ) -> tuple[Callable[..., Any], list[jax.Array]]:
-    layer: Callable[..., jax.Array] = functools.partial(_CONTENDERS[contender], work.layer)
+    layer: Callable[..., jax.Array] = functools.partial(_layer, contender, work.layer)
 
     def training(x: jax.Array, w: jax.Array, _: jax.Array, dy: jax.Array) -> tuple:
         y, pull_back = jax.vjp(layer, x, w)
@@ -114,24 +114,8 @@ def _seconds(run: Callable[..., Any], args: list[jax.Array], budget: float) -> f
     return statistics.median(milliseconds) / 1e3
 
 
-def _ours(layer: Layer, x: jax.Array, w: jax.Array, bias: jax.Array | None = None) -> jax.Array:
-    activation = None if bias is None else "relu6"
-    return jk.depthwise_conv(x, w, bias, activation=activation, **layer.options)
-
-
-def _lax(layer: Layer, x: jax.Array, w: jax.Array, bias: jax.Array | None = None) -> jax.Array:
-    space = "DHW"[-layer.rank :]
-    y = lax.conv_general_dilated(
-        x,
-        w,
-        [layer.stride] * layer.rank,
-        [layer.padding] * layer.rank,
-        rhs_dilation=[layer.dilation] * layer.rank,
-        dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
-        feature_group_count=layer.channels,
-        precision="highest",
-    )
-    return y if bias is None else jax.nn.relu6(y + bias)
-
-
-_CONTENDERS = {"jkernels": _ours, "lax": _lax}
+def _layer(
+    contender: str, layer: Layer, x: jax.Array, w: jax.Array, bias: jax.Array | None = None
+) -> jax.Array:
+    convolve: Any = jk.depthwise_conv if contender == "jkernels" else plain.depthwise_conv
+    return convolve(x, w, bias, activation=None if bias is None else "relu6", **layer.options)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jkernels import _sharding
-from jkernels._operands import as_array
+from jkernels._operands import as_array, check_cotangent
 
 Array = jax.Array
 _jit = functools.partial(jax.jit, inline=True)
@@ -62,7 +62,7 @@ def _add(*arrays: Array) -> Array:
 
 @_jit
 def _add_backward(dy: Array, *arrays: Array) -> tuple[Array, ...]:
-    _check_cotangent(dy, _broadcast_shape(arrays))
+    check_cotangent("dy", dy, _broadcast_shape(arrays))
     _, (dy,) = _promoted(dy)
     return tuple(_gradient(dy, array) for array in arrays)
 
@@ -82,7 +82,7 @@ def _add_cyclic(a: Array, b: Array) -> Array:
 @_jit
 def _add_cyclic_backward(dy: Array, a: Array, b: Array) -> tuple[Array, Array]:
     _check_cycle(a, b)
-    _check_cotangent(dy, a.shape)
+    check_cotangent("dy", dy, a.shape)
     _, (dy,) = _promoted(dy)
     cycles, flat = a.size // max(b.size, 1), _sharding.gathered(dy).ravel()
     whole, rest = flat[: cycles * b.size].reshape(cycles, b.size), flat[cycles * b.size :]
@@ -99,7 +99,7 @@ def _multiply(a: Array, b: Array) -> Array:
 
 @_jit
 def _multiply_backward(dy: Array, a: Array, b: Array) -> tuple[Array, Array]:
-    _check_cotangent(dy, _broadcast_shape((a, b)))
+    check_cotangent("dy", dy, _broadcast_shape((a, b)))
     _, (dy, wide_a, wide_b) = _promoted(dy, a, b)
     return _gradient(dy * wide_b, a), _gradient(dy * wide_a, b)
 
@@ -145,11 +145,6 @@ def _broadcast_shape(arrays: Sequence[Array]) -> tuple[int, ...]:
             f"the operands' shapes do not broadcast: {', '.join(map(str, shapes))}. Counted from "
             "the last axis, their sizes must be equal or 1"
         ) from None
-
-
-def _check_cotangent(dy: Array, shape: tuple[int, ...]) -> None:
-    if dy.shape != shape:
-        raise ValueError(f"dy must have the output's shape, {shape}; got {dy.shape}")
 
 
 def _check_cycle(a: Array, b: Array) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jkernels import _autodiff, _sharding
+from jkernels import _autodiff, _operands, _sharding
 from jkernels._call import Call
 from jkernels._geometry import Kind
 
@@ -69,6 +69,5 @@ def _backward(
 def _cotangent(name: str, given: Array | None, output: Array) -> Array:
     if given is None:
         return jnp.zeros_like(output)
-    if given.shape != output.shape:
-        raise ValueError(f"{name} must have the output's shape, {output.shape}; got {given.shape}")
+    _operands.check_cotangent(name, given, output.shape)
     return _sharding.match(given.astype(output.dtype), output)

@@ -1,4 +1,4 @@
-"""Checks the types of a convolution's arrays."""
+"""Checks the arrays that the ops are given."""
 
 from typing import Any
 
@@ -40,6 +40,11 @@ def floats(x: Any, w: Any, bias: Any) -> tuple[jax.Array, jax.Array, jax.Array |
         return value.astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
 
     return x, weight(w), None if bias is None else weight(array("bias", bias))
+
+
+def check_cotangent(name: str, given: jax.Array, shape: tuple[int, ...]) -> None:
+    if given.shape != shape:
+        raise ValueError(f"{name} must have the output's shape, {shape}; got {given.shape}")
 
 
 def check_bias(bias: jax.Array | None, channels: int) -> None:

@@ -158,6 +158,8 @@ def test_a_cotangent_for_y_alone():
     (*rest, state), options, (dy, _) = Sequences((2, 5, 4), 3, state=True).draw()
     with_state = jk.causal_conv1d_backward(dy, *rest, state=state, **options)
     assert_trees_close(with_state, jk.causal_conv1d_backward(dy, *rest, state=state))
+    expected = jk.reference.causal_conv1d_backward(dy, *rest, state=state)
+    jax.tree.map(assert_close, with_state, expected)
 
 
 def test_kernels_refuse_segment_ids(kernel):

@@ -61,7 +61,8 @@ def test_no_temporary_copy_of_the_activations():
     x, w, bias, dy = case.draw()
 
     def step(x, w, bias, dy):
-        y, pull_back = jax.vjp(lambda *a: jk.depthwise_conv(*a, **case.options), x, w, bias)
+        options = case.options | {"implementation": "cpu"}
+        y, pull_back = jax.vjp(lambda *a: jk.depthwise_conv(*a, **options), x, w, bias)
         return y, pull_back(dy)
 
     memory = jax.jit(step).lower(x, w, bias, dy).compile().memory_analysis()

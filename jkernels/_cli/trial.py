@@ -164,6 +164,7 @@ class Trial:
             (_KINKS.get(self.options.get("activation", ""), ()), unclamped | {"activation": None}),
             (clamp, unclamped),
         ):
-            for kink in kinks:
-                near |= abs(self._call(reference, self.op, arrays, **changes)[0] - kink) < 1e-3
+            if kinks:
+                values = self._call(reference, self.op, arrays, **changes)[0]
+                near |= np.any([abs(values - kink) < 1e-3 for kink in kinks], axis=0)
         return near
