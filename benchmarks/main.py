@@ -8,7 +8,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import layers, operators, report, workers, workload
+from benchmarks import check, layers, operators, report, workers
+from jkernels._backends import BACKENDS
+from jkernels._core import activations
 
 MAX_SLICES = 64  # More shifted slices take too long to compile.
 MAX_REPEATED_SECONDS = 0.01  # A slower call is timed in one round.
@@ -52,7 +54,7 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--dtype",
         type=str.lower,
-        choices=workload.TOLERANCES,
+        choices=check.TOLERANCES,
         help="default: float32 on a CPU, else bfloat16",
     )
     add(
@@ -72,14 +74,14 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--activation",
         type=str.lower,
-        choices=("relu", "relu6", "silu", "gelu", "hard_swish"),
+        choices=activations.NAMES,
         default="relu6",
         help="of the fused pass (default: relu6)",
     )
     add(
         "--implementation",
         type=str.lower,
-        choices=("xla", "cpu", "mosaic_gpu", "mosaic_tpu"),
+        choices=BACKENDS,
         help="run this backend, and leave out the layers that it declines",
     )
     add("--seconds", type=float, default=0.05, help="for a CPU or TPU timing (default: 0.05)")
@@ -130,15 +132,14 @@ class Bench:
         except ValueError as error:
             print(f"Leaving out {layer.name}: {error}", file=sys.stderr)
             return
-        work = workload.draw(layer, self.dtype, self.activation)
         for step in self.steps:
-            seconds = self.race(work, step)
+            seconds = self.race(check.Work.of(layer, step, self.dtype, self.activation))
             flops, moved = layer.cost(step, 4 if self.dtype == "float32" else 2)
             on_tensor_cores = layer.outputs and not self.on_cpu
             floor = self.floor(0 if on_tensor_cores else flops, moved)
             yield report.Row(layer.name, layer.batch, step, backend, seconds, floor)
 
-    def race(self, work: workload.Workload, step: str) -> dict[str, float]:
+    def race(self, work: check.Work) -> dict[str, float]:
         """A CPU's speed drifts, so there the contenders take turns, and each keeps its median."""
         layer, times = work.layer, dict[str, list[float]]()
         has_slices = not layer.outputs and layer.taps**layer.rank <= MAX_SLICES
@@ -146,11 +147,11 @@ class Bench:
         for _ in range(3 if self.on_cpu else 1):
             for name in names:
                 try:
-                    if found := self.contenders[name](work, step, self.budget):
+                    if found := self.contenders[name](work, self.budget):
                         times.setdefault(name, []).append(found)
                 except ArithmeticError as error:
                     if name == "jkernels":
-                        sys.exit(f"INVALID: {layer.name}, {step}: {error}")
+                        sys.exit(f"INVALID: {layer.name}, {work.step}: {error}")
                     print(f"Leaving out {name}, whose {error}", file=sys.stderr)
             names = [name for name in times if times[name][0] < MAX_REPEATED_SECONDS]
         return {name: statistics.median(found) for name, found in times.items()}

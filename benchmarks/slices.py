@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jkernels._core import activations
+
 
 def depthwise_conv(
     x: jax.Array,
@@ -34,4 +36,4 @@ def depthwise_conv(
             end = x.shape[axis] - (taps - 1 - k) * dilation
             met = lax.slice_in_dim(met, k * dilation, end, stride, axis)
         z += met * along_channels(w[tap])
-    return (getattr(jax.nn, activation)(z) if activation else z).astype(x.dtype)
+    return (activations.plain(activation)(z) if activation else z).astype(x.dtype)

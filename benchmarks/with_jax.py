@@ -1,5 +1,6 @@
 """The JAX contenders, jkernels and its peers, and the hardware's ceilings."""
 
+import dataclasses
 import functools
 import os
 import platform
@@ -16,8 +17,8 @@ import numpy as np
 
 import jkernels as jk
 from benchmarks import slices
+from benchmarks.check import Work
 from benchmarks.layers import Layer
-from benchmarks.workload import Workload
 from jkernels import _cli
 from jkernels._cli import plain
 from jkernels._cli.timing import median_seconds
@@ -41,36 +42,19 @@ def implementation(layer: Layer, dtype: str, **options: Any) -> str:
     return _cli.implementation(trial)["implementation"]
 
 
-def measure(contender: str, work: Workload, step: str, budget: float, **options: Any) -> float:
+def measure(contender: str, work: Work, budget: float, **options: Any) -> float:
     """`options` are a `layout` and, for jkernels, an `implementation`."""
-    run, args = prepare(contender, work, step, **options)
-    work.check(step, run(*args), channels_first=options.get("layout") == "channels_first")
+    run, args = prepare(contender, work, **options)
+    work.check(run(*args), channels_first=options["layout"] == "channels_first")
     return _seconds(run, args, budget)
 
 
-def prepare(
-    contender: str, work: Workload, step: str, **options: Any
-) -> tuple[Callable[..., Any], list[jax.Array]]:
-    options |= work.layer.options
-    if work.layer.outputs and work.dtype == "float32":
-        options["precision"] = "highest"  # PyTorch's TF32 is off too.
-    module = {"jkernels": jk, "lax": plain, "slices": slices}[contender]
-    layer = functools.partial(getattr(module, work.layer.op), **options)
-
-    def training(x: jax.Array, w: jax.Array, _: jax.Array, dy: jax.Array) -> tuple:
-        y, pull_back = jax.vjp(layer, x, w)
-        return y, *pull_back(dy)
-
-    steps: dict[str, Callable[..., Any]] = {
-        "forward": lambda *args: (layer(*args[:2]),),
-        "fused": lambda *args: (layer(*args[:3], activation=work.activation),),
-        "backward": lambda *args: training(*args)[1:],
-        "training": training,
-    }
-    x, w, dy = work.whole(work.x), work.w, work.whole(work.dy)
-    if options.get("layout") == "channels_first":
-        x, w, dy = np.moveaxis(x, -1, 1), np.moveaxis(w, (-1, -2), (0, 1)), np.moveaxis(dy, -1, 1)
-    return jax.jit(steps[step]), [jnp.asarray(a, work.dtype) for a in (x, w, work.bias, dy)]
+def prepare(contender: str, work: Work, **options: Any) -> tuple[Callable[..., Any], list[Any]]:
+    shapes, own = work.layer.shapes(options["layout"]), work.trial.options | options
+    trial = dataclasses.replace(work.trial, shapes=shapes, options=own)
+    run = trial.function({"jkernels": jk, "lax": plain, "slices": slices}[contender])
+    arrays = jax.device_put(work.arrays(options["layout"] == "channels_first"))
+    return jax.jit(lambda arrays: run(arrays)[work.step == "backward" :]), [arrays]
 
 
 def measure_trial(trial: Trial, budget: float) -> tuple[str, dict[str, float], tuple[int, int]]:

@@ -4,11 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn import functional
 
-from benchmarks.workload import Workload
+from benchmarks.check import Work
 from jkernels._cli.timing import median_seconds
 
 _ACTIVATIONS = {
@@ -16,6 +15,10 @@ _ACTIVATIONS = {
     "relu6": functools.partial(functional.relu6, inplace=True),
     "silu": functools.partial(functional.silu, inplace=True),
     "gelu": functools.partial(functional.gelu, approximate="tanh"),
+    "gelu_exact": functional.gelu,
+    "leaky_relu": functools.partial(functional.leaky_relu, inplace=True),
+    "sigmoid": torch.sigmoid_,
+    "tanh": torch.tanh_,
     "hard_swish": functools.partial(functional.hardswish, inplace=True),
 }
 
@@ -24,31 +27,37 @@ def describe() -> dict[str, str]:
     return {"torch": torch.__version__}
 
 
-def measure(device: str, work: Workload, step: str, budget: float) -> float:
+def measure(device: str, work: Work, budget: float) -> float | None:
+    if work.trial.options.get("activation", "relu") not in _ACTIVATIONS:
+        return None
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False
-    return min(_measure(device, work, step, budget, last) for last in (True, False))
+    return min(_measure(device, work, budget, last) for last in (True, False))
 
 
-def _measure(device: str, work: Workload, step: str, budget: float, channels_last: bool) -> float:
-    layer = work.layer
+def _measure(device: str, work: Work, budget: float, channels_last: bool) -> float:
+    layer, dtype = work.layer, getattr(torch, work.trial.dtype)
+    arrays = {
+        n: torch.from_numpy(a.astype("f")).to(device, dtype) for n, a in work.arrays(True).items()
+    }
 
-    def tensor(array: np.ndarray) -> Any:
+    def tensor(found: Any) -> Any:
         """A sequence becomes an image of one row, since only images can be channels-last."""
-        found = torch.from_numpy(array).to(device, getattr(torch, work.dtype))
         found = found.unsqueeze(2) if layer.rank == 1 else found
         last = torch.channels_last_3d if layer.rank == 3 else torch.channels_last
         return found.contiguous(memory_format=last if channels_last else torch.contiguous_format)
 
-    x, dy = (tensor(np.moveaxis(work.whole(array), -1, 1)) for array in (work.x, work.dy))
-    w = tensor(np.moveaxis(work.w, (-1, -2), (0, 1)))
-    bias, padding = torch.from_numpy(work.bias).to(x), [layer.padding[0]] * layer.rank
+    x, w, dy = (tensor(arrays[name]) for name in ("x", "w", "dy"))
+    bias, padding = arrays.get("bias"), [layer.padding[0]] * layer.rank
     if layer.rank == 1:
         padding.insert(0, 0)
     axes, (*_, width) = len(padding), layer.out_sizes
     geometry = ([layer.stride] * axes, padding, [layer.dilation] * axes)
     convolve = functional.conv3d if layer.rank == 3 else functional.conv2d
-    groups, activate = layer.channels // layer.w_shape[-2], _ACTIVATIONS[work.activation]
+    groups, activate = (
+        layer.channels // layer.w_shape[-2],
+        _ACTIVATIONS[work.trial.options.get("activation", "relu")],
+    )
     if layer.causal:  # PyTorch pads both ends, and the surplus outputs are dropped.
         surplus = convolve(x, w, None, *geometry, groups).shape[-1] - width
         dy = functional.pad(dy, (0, surplus))
@@ -67,10 +76,10 @@ def _measure(device: str, work: Workload, step: str, budget: float, channels_las
         "fused": lambda: (activate(forward(bias)),),
         "backward": backward,
         "training": lambda: (forward(), *backward()),
-    }[step]
+    }[work.step]
     with torch.inference_mode():
         results = [(t.squeeze(2) if layer.rank == 1 else t).float().cpu().numpy() for t in run()]
-        work.check(step, results, channels_first=True)
+        work.check(results, channels_first=True)
         return median_seconds(run, budget) if device == "cpu" else _kernel_seconds(run)
 
 

@@ -1,8 +1,8 @@
 """Fast convolution kernels for JAX."""
 
 from jkernels import reference, testing
-from jkernels._causal import causal_conv1d, causal_conv1d_backward
-from jkernels._conv import (
+from jkernels._ops.causal import causal_conv1d, causal_conv1d_backward
+from jkernels._ops.conv.api import (
     conv,
     conv_backward,
     conv_transpose,
@@ -12,7 +12,7 @@ from jkernels._conv import (
     pointwise_conv,
     pointwise_conv_backward,
 )
-from jkernels._elementwise import (
+from jkernels._ops.elementwise import (
     add,
     add_backward,
     add_cyclic,
@@ -20,8 +20,8 @@ from jkernels._elementwise import (
     multiply,
     multiply_backward,
 )
-from jkernels._explain import explain
-from jkernels._interop import accelerate, conv_general_dilated
+from jkernels._rewrite import accelerate, conv_general_dilated
+from jkernels._rewrite.explain import explain
 
 __all__ = [
     "accelerate",

@@ -7,11 +7,14 @@ import zlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jkernels as jk
-from jkernels import _conv, _lowering
+from jkernels._core import activations, lowering
+from jkernels._ops.conv import api
+from tests.kernels import on_kernels
 
-ACTIVATIONS = (None, "relu", "relu6", "silu", "gelu", "hard_swish")
+ACTIVATIONS = (None, *activations.NAMES)
 
 
 class Named:
@@ -56,39 +59,62 @@ class Case(Named):
     def expected_gradients(self, x, w, bias, dy):
         return getattr(jk.reference, f"{self.op}_backward")(dy, x, w, bias, **self.options)
 
-    def draw(self):
-        """Seeded x, w, bias and dy."""
-        random = np.random.default_rng(zlib.crc32(str(self).encode()))
+    @property
+    def types(self):
+        """Of x, w and the bias."""
         batch, *sizes, channels = self.shape
         groups = channels if self.op == "depthwise_conv" else self.groups
         outputs, weight_dtype = groups * self.multiplier, self.weight_dtype or self.dtype
         inner, outer = channels // groups, outputs
         if self.op == "conv_transpose":
             inner, outer = self.multiplier, channels
+        x, w = self.shape, (*self.kernel, inner, outer)
+        if self.layout == "channels_first":
+            x, w = (batch, channels, *sizes), (outer, inner, *self.kernel)
+        like = jax.ShapeDtypeStruct
+        bias = like((outputs,), weight_dtype) if self.bias else None
+        return like(x, self.dtype), like(w, weight_dtype), bias
+
+    def layer(self, **more):
+        return functools.partial(getattr(jk, self.op), **self.options | more)
+
+    def both_ways(self, **more):
+        """From x, w, bias and dy to y and the gradients."""
+
+        def function(x, w, bias, dy):
+            y, pull_back = jax.vjp(self.layer(**more), x, w, bias)
+            return y, pull_back(dy)
+
+        return function
+
+    def draw(self):
+        """Seeded x, w, bias and dy."""
+        random = np.random.default_rng(zlib.crc32(str(self).encode()))
+        inputs = 1 if self.op == "depthwise_conv" else self.shape[-1] / self.groups
 
         def normal(shape, dtype, scale=1):
             return (scale * random.standard_normal(shape)).astype(jnp.dtype(dtype))
 
-        first = self.layout == "channels_first"
-        x = normal((batch, channels, *sizes) if first else self.shape, self.dtype)
-        w_shape = (outer, inner, *self.kernel) if first else (*self.kernel, inner, outer)
-        w = normal(w_shape, weight_dtype, 3 / (np.prod(self.kernel) * channels / groups) ** 0.5)
-        bias = normal(outputs, weight_dtype) if self.bias else None
+        scales = 1, 3 / (np.prod(self.kernel) * inputs) ** 0.5, 1
+        x, w, bias = (
+            None if t is None else normal(t.shape, t.dtype, s)
+            for t, s in zip(self.types, scales, strict=True)
+        )
 
         # Where rounding could put z on either side of a kink, the gradient has no one right value.
         z = self.expected(x, w, bias, clamp=None, activation=None)
         dy = normal(z.shape, self.dtype)
-        for kink in {"relu": [0], "relu6": [0, 6], "hard_swish": [-3, 3]}.get(self.activation, []):
+        for kink in activations.kinks(self.activation):
             dy[abs(z - kink) < 1e-4] = 0
         for bound in set(self.clamp or ()) - {None}:
             dy[abs(self.expected(x, w, bias, clamp=None) - bound) < 1e-4] = 0
         return x, w, bias, dy
 
     def problem(self, platform):
-        """The case as a backend sees it."""
-        x, w, bias, _ = self.draw()
-        call = _conv.prepare(getattr(jk, self.op), x, w, bias, **self.options).call
-        return _lowering.describe(call, "x", jax.typeof(x), platform, 1)
+        """The forward pass as a kernel sees it."""
+        found, prepare = [], functools.partial(api.prepare, getattr(jk, self.op), **self.options)
+        jax.eval_shape(lambda *arrays: found.append(prepare(*arrays).op), *self.types)
+        return lowering.describe(*found, "x", jax.typeof(self.types[0]), ("y",), platform)
 
 
 # Elementwise relative error: one rounding. Error relative to the largest element: the sums'.
@@ -119,8 +145,8 @@ def assert_matches_reference(case, y, gradients):
     (x, w, bias), expected_y, expected = _answers(case)
     assert y.dtype == x.dtype
     assert_close(y, expected_y, name="y")
-    # A curve's slope is stored in x's type, and a GPU rounds its product with dy to that type too.
-    slack = 2 * ROUNDING[case.dtype] if case.activation in ("silu", "gelu", "hard_swish") else 0
+    # The derivative is stored in x's type, and a GPU rounds its product with dy to that type too.
+    slack = 2 * ROUNDING[case.dtype] if case.activation in activations.FUNCTIONS else 0
     for name, *three in zip(("dx", "dw", "dbias"), gradients, expected, (x, w, bias), strict=True):
         actual, wanted, operand = three
         if operand is None:
@@ -132,34 +158,19 @@ def assert_matches_reference(case, y, gradients):
 
 def check(case, implementation):
     """Runs a case through the public function and `jax.vjp`."""
-
-    def both_ways(x, w, bias, dy):
-        options = case.options | {"implementation": implementation}
-        y, pull_back = jax.vjp(lambda *args: getattr(jk, case.op)(*args, **options), x, w, bias)
-        return y, pull_back(dy)
-
-    assert_matches_reference(case, *jax.jit(both_ways)(*case.draw()))
+    both_ways = jax.jit(case.both_ways(implementation=implementation))
+    assert_matches_reference(case, *both_ways(*case.draw()))
 
 
-def on_backend(case, backend, problem, forward=None, backward=None):
-    """y and the gradients from a backend's own functions, which take these extra arguments."""
-
-    def both_ways(*arrays):
-        x, w, bias, dy = jax.tree.map(lambda array: array[None], arrays)
-        with_slope = not problem.epilogue.gate_is_output(x.dtype)
-        y, slope = backend.forward(problem, x, w, bias, with_slope=with_slope, **forward or {})
-        gate = None if problem.epilogue.is_identity else slope if with_slope else y
-        dx, *others = backend.backward(
-            problem, dy, gate, x, w, with_bias=case.bias, **backward or {}
-        )
-        others = jax.tree.map(lambda array: array.astype(w.dtype), others)
-        return jax.tree.map(lambda array: array[0], (y, (dx, *others)))
-
-    return jax.jit(both_ways)
+def check_on(case, platform, configure):
+    """The same, with each pass run by `configure(problem)`."""
+    assert_matches_reference(case, *on_kernels(case.both_ways(), platform, configure)(*case.draw()))
 
 
-def check_backend(case, *how, **options):
-    assert_matches_reference(case, *on_backend(case, *how, **options)(*case.draw()))
+def sweep(cases, quick):
+    """The cases as parameters, of which all but those that `quick` picks need --sweep."""
+    picked = cases[quick]
+    return [pytest.param(case, marks=() if case in picked else pytest.mark.sweep) for case in cases]
 
 
 # Channels-last, 1D or 2D, up to 7 taps, strides 1 and 2: every backend takes these.

@@ -1,11 +1,8 @@
-import functools
 import os
 from pathlib import Path
 
 import jax
 import pytest
-
-from jkernels import _layer, _lowering, _primitive
 
 
 def pytest_addoption(parser):
@@ -16,6 +13,7 @@ def pytest_addoption(parser):
     parser.addoption("--tpu", action="store_true", help="run only the tests for a real TPU")
     parser.addoption("--libtpu", action="store_true", help="for tests/compile-tpu to pass")
     parser.addoption("--frameworks", action="store_true", help="also compare with PyTorch and Flax")
+    parser.addoption("--sweep", action="store_true", help="also run the long sweeps of cases")
     parser.addoption("--huge", action="store_true", help="also run tests that need 20 GiB")
 
 
@@ -25,12 +23,19 @@ def pytest_configure(config):
         os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
     if config.option.libtpu and not _is_offline():
         raise pytest.UsageError("libtpu would query a cloud metadata server; run tests/compile-tpu")
-    config.addinivalue_line("markers", "chip: runs only under --tpu")
-    config.addinivalue_line("markers", "libtpu: runs only in tests/compile-tpu")
-    config.addinivalue_line("markers", "sweep: the long part of tests/compile-tpu")
     platforms = "cuda,cpu" if config.option.gpu else "tpu,cpu" if config.option.tpu else "cpu"
     jax.config.update("jax_platforms", platforms)
     jax.config.update("jax_num_cpu_devices", 4)
+
+
+@pytest.fixture(autouse=True)
+def optimisations(request):
+    """Compiling takes most of a test's time, so XLA optimises only where a test asks it to."""
+    config = request.config.option
+    is_wanted = (
+        config.gpu or config.tpu or config.libtpu or request.node.get_closest_marker("optimised")
+    )
+    jax.config.update("jax_disable_most_optimizations", not is_wanted)
 
 
 def _is_offline():
@@ -40,7 +45,7 @@ def _is_offline():
 
 
 def pytest_collection_modifyitems(config, items):
-    flags = ("assemble", "frameworks", "huge", "libtpu")
+    flags = ("assemble", "frameworks", "huge", "libtpu", "sweep")
     unwanted = [name for name in flags if not config.getoption(name)]
     unwanted.append("host" if config.option.gpu else "card")
     dropped = [
@@ -79,25 +84,3 @@ def require():
             (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
 
     return check
-
-
-@pytest.fixture
-def send_to(monkeypatch):
-    """Sends the public functions, outside jit, to a backend for another platform.
-
-    An interpreter's callbacks cannot run inside the lowering of a primitive.
-    """
-
-    def send(backend, platform):
-        def run(step, *arrays, call, operands, results):
-            problem = _lowering.describe(call, operands[0], jax.typeof(arrays[0]), platform, 1)
-            assert backend.refusal(problem) is None
-            own = functools.partial(_lowering.run, step, backend, problem, call, operands, results)
-            return jax.jit(own)(*arrays)
-
-        for name in ("forward", "backward"):
-            step, primitive = getattr(_lowering, name), getattr(_primitive, f"{name}_p")
-            monkeypatch.setattr(primitive, "impl", functools.partial(run, step))
-            monkeypatch.setattr(_layer, f"_{name}", getattr(_layer, f"_{name}").__wrapped__)
-
-    return send

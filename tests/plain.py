@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 import jkernels as jk
+from jkernels._core import activations
 
 _random = np.random.default_rng(0)
 X, XS, W, WS, BIAS = (
@@ -40,7 +41,7 @@ def plain(activation):
             precision="highest",
         )
         z = z if bias is None else z + bias
-        return getattr(jax.nn, activation)(z) if activation else z
+        return activations.plain(activation)(z) if activation else z
 
     return layer
 

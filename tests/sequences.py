@@ -53,7 +53,7 @@ class Sequences(Named):
         for actual, wanted in zip(results, expected, strict=True):
             assert actual.dtype == self.dtype
             assert_close(actual, wanted)
-        # Rounded to x's type: a curve's slope, and an input's gradients by way of y and the state.
+        # Rounded to x's type: the derivative, and an input's gradients by way of y and the state.
         slack = 2 * ROUNDING[self.dtype]
         expected = jk.reference.causal_conv1d_backward(cotangents, *rest, state=state, **options)
         for found in gradients:

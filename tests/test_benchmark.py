@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import layers, operators, with_jax, workload
+from benchmarks import check, layers, operators, with_jax
 from benchmarks.models.job import Job, Outcome
 from benchmarks.models.main import measure
 
@@ -40,9 +40,9 @@ def test_it_validates_times_and_reports(tmp_path):
     ],
 )
 def test_each_contender_passes_the_check(contender, name, layout):
-    work = workload.draw(*layers.parse(name, [4]), "float32", "gelu")
-    for step in ("fused", "training"):
-        assert with_jax.measure(contender, work, step, 0.001, layout=layout) > 0
+    for step in ("fused", "backward"):
+        work = check.Work.of(*layers.parse(name, [4]), step, "float32", "gelu")
+        assert with_jax.measure(contender, work, 0.001, layout=layout) > 0
 
 
 def test_a_whole_network(tmp_path):
@@ -78,12 +78,12 @@ def test_a_mistyped_layer():
 
 @pytest.mark.parametrize("wrong", [1.0, float("nan")])
 def test_a_wrong_result_is_not_timed(wrong):
-    work = workload.draw(*layers.parse("5/4/3", [4]), "float32")
-    y = work.whole(work.expected["y"])
-    work.check("forward", [y])
+    work = check.Work.of(*layers.parse("5/4/3", [4]), "forward", "float32")
+    y = work.expected["y"][[0, 1, 2, 0]]
+    work.check([y])
     y[3, 0, 0, 0] += wrong
     with pytest.raises(ArithmeticError, match="y is wrong"):
-        work.check("forward", [y])
+        work.check([y])
 
 
 def test_cost_counts_no_padding():

@@ -15,10 +15,11 @@ pytestmark = [pytest.mark.host, pytest.mark.build]
 ROOT = Path(__file__).parents[1]
 
 MAIN_JOB = """
-import numpy as np, jkernels as jk
+import jax, numpy as np, jkernels as jk
 x, w = np.random.default_rng(0).random((2, 9, 9, 24)), np.linspace(-1, 1, 216).reshape(3, 3, 1, 24)
 np.testing.assert_allclose(jk.depthwise_conv(x, w), jk.reference.depthwise_conv(x, w), atol=1e-5)
-print(jk.__file__, jk.explain(jk.depthwise_conv, x, w))
+print(jk.__file__, jax.jit(jk.depthwise_conv).lower(x, w).as_text())
+print(jk.explain(jk.depthwise_conv, x, w))
 """
 
 
@@ -31,12 +32,13 @@ def source(tmp_path, monkeypatch):
     monkeypatch.setenv("CCACHE_BASEDIR", tempfile.gettempdir())  # for a cache that CI sets up
     folder = tmp_path / "source"
     shutil.copytree(ROOT / "jkernels", folder / "jkernels", ignore=shutil.ignore_patterns("*.so"))
+    shutil.copytree(ROOT / "csrc", folder / "csrc")
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     return folder
 
 
-def explain_after_install(tmp_path, requirement, **env):
+def output_after_install(tmp_path, requirement, **env):
     target, libraries = tmp_path / "site", tmp_path / "libraries"
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", target]
     run(*pip, requirement, env=os.environ | env)
@@ -57,17 +59,17 @@ def test_from_a_wheel(tmp_path, source):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
     shutil.rmtree(source)
     (wheel,) = tmp_path.glob("*.whl")
-    assert "cpu: C++ kernel" in explain_after_install(tmp_path, wheel)
+    assert "@jkernels_forward" in output_after_install(tmp_path, wheel)
 
 
 def test_from_a_git_url(tmp_path, source):
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for arguments in (["init"], ["add", "."], ["commit", "-m", "test"]):
         run(*git, *arguments)
-    assert "cpu: C++ kernel" in explain_after_install(tmp_path, f"git+{source.as_uri()}")
+    assert "@jkernels_forward" in output_after_install(tmp_path, f"git+{source.as_uri()}")
 
 
 def test_with_no_compiler(tmp_path, source):
-    output = explain_after_install(tmp_path, source, CXX=str(tmp_path / "absent"))
-    assert "xla: shifted slices" in output
+    output = output_after_install(tmp_path, source, CXX=str(tmp_path / "absent"))
+    assert "@jkernels_forward" not in output
     assert "C++17 compiler" in output

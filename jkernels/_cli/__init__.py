@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from jkernels import explain
 from jkernels._cli import parser, plain
 from jkernels._cli.timing import median_seconds
 from jkernels._cli.trial import ELEMENTWISE, Trial
+from jkernels._rewrite.explain import entries
 
 _SECONDS = 0.1  # for each of three rounds of timing
 
@@ -35,8 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def implementation(trial: Trial) -> dict[str, str]:
     if trial.op in ELEMENTWISE:
         return {"implementation": "xla", "reason": "elementwise ops are left for XLA to fuse"}
-    name, reason = explain(trial.function(), trial.types).splitlines()[1].strip().split(": ", 1)
-    return {"implementation": name, "reason": reason}
+    first, *_ = entries(trial.function(), trial.types)
+    return {"implementation": first.backend, "reason": first.reason}
 
 
 def _require_memory(trial: Trial) -> None:

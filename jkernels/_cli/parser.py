@@ -5,7 +5,9 @@ import re
 from typing import Any
 
 import jkernels
+from jkernels._backends import BACKENDS
 from jkernels._cli.trial import CONVOLUTIONS, ELEMENTWISE, Trial
+from jkernels._core import activations
 
 _EXAMPLES = """examples:
   jkernels depthwise_conv 8x56x56x144 3x3x1x144 --padding same --bias --activation relu6
@@ -46,10 +48,10 @@ def make() -> argparse.ArgumentParser:
     add("--output-padding", type=integers, help="for conv_transpose")
     add("--groups", type=int)
     add("--layout", type=_word, help="channels_last (the default) or channels_first")
-    add("--activation", type=_word, help="relu, relu6, silu, gelu or hard_swish")
+    add("--activation", type=_word, help=", ".join(activations.NAMES))
     add("--clamp", type=clamp, help="low:high, with either left out, as in 0:6 or --clamp=-1:")
     add("--precision", type=_word, help="as in lax (default: highest)")
-    add("--implementation", type=_word, help="xla, cpu, mosaic_gpu or mosaic_tpu")
+    add("--implementation", type=_word, help=", ".join(BACKENDS))
     add("--bias", action="store_true", help="add a bias")
     add("--state", action="store_true", help="for causal_conv1d: take and return a state")
     add("--segments", type=count, default=0, help="for causal_conv1d: sequences packed in each row")

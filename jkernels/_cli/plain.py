@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jkernels._core import activations
+
 Array = jax.Array
 
 
@@ -23,21 +25,31 @@ def conv(
     groups: int = 1,
     layout: str = "channels_last",
     precision: Any = None,
-    spread: Any = 1,
+    input_dilation: Any = 1,
     **epilogue: Any,
 ) -> Array:
     first, rank = layout == "channels_first", x.ndim - 2
-    strides, dilations, spreads = (_each(value, rank) for value in (stride, dilation, spread))
+    strides, dilations, input_dilations = (
+        _each(value, rank) for value in (stride, dilation, input_dilation)
+    )
     pads = _pads(padding, _space(x, first), _extents(w, first, dilations), strides)
     if min(map(min, pads)) < 0:  # Some releases of XLA read out of bounds when asked to crop.
-        config = [(*pad, step - 1) for pad, step in zip(pads, spreads, strict=True)]
+        config = [(*pad, step - 1) for pad, step in zip(pads, input_dilations, strict=True)]
         config.insert(0 if first else rank, (0, 0, 0))
         x = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *config])
-        pads, spreads = [(0, 0)] * rank, [1] * rank
+        pads, input_dilations = [(0, 0)] * rank, [1] * rank
     space = "DHW"[-rank:]
     data, filters = (f"NC{space}", f"OI{space}") if first else (f"N{space}C", f"{space}IO")
     z = lax.conv_general_dilated(
-        x, w, strides, pads, spreads, dilations, (data, filters, data), groups, precision=precision
+        x,
+        w,
+        strides,
+        pads,
+        input_dilations,
+        dilations,
+        (data, filters, data),
+        groups,
+        precision=precision,
     )
     return _finish(z, bias, first, **epilogue)
 
@@ -92,7 +104,7 @@ def conv_transpose(
     w = jnp.flip(w, range(rank)).reshape(*w.shape[:-1], groups, -1).swapaxes(-1, -3)
     w = w.reshape(*w.shape[:-2], -1)
     w = jnp.moveaxis(w, (-1, -2), (0, 1)) if first else w
-    return conv(x, w, bias, padding=pads, spread=strides, **options)
+    return conv(x, w, bias, padding=pads, input_dilation=strides, **options)
 
 
 def causal_conv1d(
@@ -145,7 +157,7 @@ def _finish(
 ) -> Array:
     if bias is not None:
         z += bias.reshape(-1, *[1] * (z.ndim - 2) * first)
-    z = getattr(jax.nn, activation)(z) if activation else z
+    z = activations.plain(activation)(z) if activation else z
     return jnp.clip(z, *clamp) if clamp else z
 
 

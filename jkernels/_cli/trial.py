@@ -13,11 +13,10 @@ import numpy as np
 import jkernels
 from jkernels import reference, testing
 from jkernels._cli import plain
+from jkernels._core import activations
 
 CONVOLUTIONS = ("conv", "depthwise_conv", "pointwise_conv", "conv_transpose", "causal_conv1d")
 ELEMENTWISE = ("add", "add_cyclic", "multiply")
-
-_KINKS = {"relu": (0,), "relu6": (0, 6), "hard_swish": (-3, 3)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,17 +90,20 @@ class Trial:
         gradients = [f"d{name}" for name in self._moving] * self.backward
         return ["y", *["new state"] * self.state, *gradients]
 
+    def expected(self, arrays: dict[str, Any]) -> tuple:
+        """The reference's results."""
+        found = self._call(reference, self.op, arrays)
+        if self.backward:
+            found += self._call(reference, f"{self.op}_backward", arrays, arrays["dy"])
+        return tuple(array for array in found if array is not None)
+
     def validate(self, results: tuple) -> dict[str, Any]:
         """A report for each result."""
-        expected = self._call(reference, self.op, self.arrays)
-        if self.backward:
-            gradients = self._call(reference, f"{self.op}_backward", self.arrays, self.arrays["dy"])
-            expected += tuple(array for array in gradients if array is not None)
-        reports = {}
+        expected, reports = self.expected(self.arrays), {}
         for name, actual, wanted in zip(self.result_names, results, expected, strict=True):
             atol = rtol = 1e-3
             if self.dtype in ("bfloat16", "float16"):
-                # A gradient through a curve is made of terms that were each rounded to 16 bits.
+                # An activation's gradient is made of terms that were each rounded to 16 bits.
                 rtol = float(jnp.finfo(self.dtype).eps)
                 if name.startswith("d") and self.options.get("activation"):
                     atol = max(atol, rtol * np.abs(wanted).max(initial=0))
@@ -156,12 +158,15 @@ class Trial:
         return found if isinstance(found, tuple) else (found,)
 
     def _near_a_kink(self, arrays: dict[str, Any]) -> np.ndarray:
-        """Where rounding decides the slope, so that the gradient has no one right value."""
+        """Where rounding decides the derivative, so that the gradient has no one right value."""
         clamp = [bound for bound in self.options.get("clamp", ()) if bound is not None]
         unclamped = {"clamp": None} if clamp else {}
         near = np.zeros(self.types["dy"].shape, bool)
         for kinks, changes in (
-            (_KINKS.get(self.options.get("activation", ""), ()), unclamped | {"activation": None}),
+            (
+                activations.kinks(self.options.get("activation", "")),
+                unclamped | {"activation": None},
+            ),
             (clamp, unclamped),
         ):
             if kinks:

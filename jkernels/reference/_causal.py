@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jkernels.reference._epilogue import Array, cotangent, epilogue
+from jkernels.reference import _epilogue
+from jkernels.reference._epilogue import Array
 
 
 def causal_conv1d(
@@ -19,7 +20,7 @@ def causal_conv1d(
 ) -> Any:
     """`y`, or `(y, state)`."""
     op = _Causal(x, w, bias, **options)
-    y = op.swap(epilogue(op.sums(), op.activation, None)[0])
+    y = op.swap(_epilogue.forward(op.sums(), op.steps))
     return (y, op.swap(op.in_last_run(op.inputs[:, op.length :]))) if return_state else y
 
 
@@ -36,7 +37,7 @@ def causal_conv1d_backward(
     op = _Causal(x, w, bias, **options)
     is_pair = return_state and len(dy) == 2 and np.ndim(dy[0]) == 3
     dy, dnew = dy if is_pair else (dy, None)
-    dz = cotangent(op.swap(dy), op.sums(), op.activation, None)
+    dz, _ = _epilogue.backward(op.swap(dy), op.sums(), op.steps)
     dinputs, dw = np.zeros_like(op.inputs), np.zeros_like(op.w)
     for k, read, same_run in op.taps():
         terms = np.where(same_run, dz * op.w[k], 0)
@@ -70,7 +71,7 @@ class _Causal:
         x, w = self.swap(x), np.asarray(w, np.float64)
         self.w = w.reshape(len(w), -1).T if self.first else w.reshape(len(w), -1)
         self.bias = np.asarray(0 if bias is None else bias, np.float64)
-        self.activation, self.dilation = activation, int(np.ravel(dilation)[0])
+        self.steps, self.dilation = _epilogue.steps_of(activation, None), int(np.ravel(dilation)[0])
         batch, self.length, channels = x.shape
         self.history = (len(self.w) - 1) * self.dilation
         self.multiplier = self.w.shape[1] // channels

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from jkernels.reference._epilogue import Array, cotangent, epilogue
+from jkernels.reference import _epilogue
+from jkernels.reference._epilogue import Array
 
 Gradients = tuple[Array, Array, Array | None]
 
@@ -38,7 +39,7 @@ def conv_transpose_backward(
 
 
 class _Conv:
-    """One convolution, held channels-last with the channels split into (group, member)."""
+    """One convolution, held channels-last with the channels split into (group, channel in it)."""
 
     def __init__(
         self,
@@ -67,7 +68,7 @@ class _Conv:
         self.groups = groups if transposed else x.shape[-1] // w.shape[-2]
         self.x, self.w, self.kernel = _split(x, self.groups), _split(w, self.groups), w.shape[:-2]
         self.bias = None if bias is None else np.asarray(bias, np.float64)
-        self.epilogue = activation, clamp
+        self.steps = _epilogue.steps_of(activation, clamp)
 
         sizes = np.array(x.shape[1:-1])
         self.stride = np.broadcast_to(np.asarray(stride, int), len(sizes))
@@ -88,7 +89,7 @@ class _Conv:
         return np.moveaxis(array, -1, 1 if self.first else -1)
 
     def taps(self) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...], tuple[slice, ...]]]:
-        """Each tap, the outputs at which it meets the input, and the inputs that it meets there."""
+        """Each tap, the outputs at which it reads the input, and the inputs that it reads there."""
         for tap in np.ndindex(*self.kernel):
             outputs, inputs = [slice(None)], [slice(None)]
             for axis, k in enumerate(tap):
@@ -131,12 +132,12 @@ class _Conv:
         return z if self.bias is None else z + self.bias
 
     def forward(self) -> Array:
-        return self.from_last(epilogue(self.sums(), *self.epilogue)[0])
+        return self.from_last(_epilogue.forward(self.sums(), self.steps))
 
     def backward(self, dy: ArrayLike) -> Gradients:
         dz = self.to_last(dy)
-        if any(part is not None for part in self.epilogue):
-            dz = cotangent(dz, self.sums(), *self.epilogue)
+        if self.steps:
+            dz, _ = _epilogue.backward(dz, self.sums(), self.steps)
         dbias = None if self.bias is None else dz.sum(tuple(range(dz.ndim - 1)))
         dz = _split(dz, self.groups)
         if self.transposed:

@@ -9,22 +9,25 @@ from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import jaxlib
+
+TYPES = (jnp.float32, jnp.bfloat16, jnp.float16)  # in the order of Type in csrc/runtime/problem.h
 
 _FILE = "jkernels/_backends/cpu/libjkernels.so"
 _HANDLERS = ("jkernels_forward", "jkernels_backward")
 
 
 class Library(NamedTuple):
-    """The instruction sets that can run here, the fastest first; or why there are none."""
+    """The instruction weight_batch that can run here, the fastest first; or why there are none."""
 
-    instruction_sets: tuple[str, ...] = ()
+    isas: tuple[str, ...] = ()
     missing: str | None = None
 
     @property
     def lanes(self) -> int:
         """The floats in the fastest one's vectors."""
-        return {"avx512": 16, "avx2": 8}.get(self.instruction_sets[0], 4)
+        return {"avx512": 16, "avx2": 8}.get(self.isas[0], 4)
 
 
 @functools.cache
@@ -53,7 +56,7 @@ def load() -> Library:
         )
     for name in _HANDLERS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
-    name_of = library.jkernels_instruction_set
+    name_of = library.jkernels_isa
     name_of.restype, name_of.argtypes = ctypes.c_char_p, [ctypes.c_size_t]
     names = itertools.takewhile(bool, map(name_of, itertools.count()))
     return Library(tuple(name.decode() for name in names))

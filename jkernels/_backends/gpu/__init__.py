@@ -1,17 +1,14 @@
-"""The `mosaic_gpu` backend: Pallas kernels for NVIDIA Hopper. Each folder is a backend too."""
-
-from typing import Any
+"""The `mosaic_gpu` backend: Pallas kernels for NVIDIA Hopper, one in each folder."""
 
 import jax
 import jax.numpy as jnp
 
-from jkernels._backends.gpu import banded, device, matmul, stencil
-from jkernels._backends.problem import Gradients, Outputs, Problem
+from jkernels._backends.convolution import Problem
+from jkernels._backends.gpu import device, matmul, stencil, toeplitz
+from jkernels._core.kernel import Backend, Kernel
 
 
-def refusal(problem: Problem) -> str | None:
-    if not problem.spec.is_depthwise and not (problem.spec.is_pointwise and problem.groups == 1):
-        return "it takes only depthwise and ungrouped pointwise convolutions"
+def _unsupported(problem: Problem) -> str | None:
     if problem.dtype == jnp.float64:
         return "it takes only bfloat16, float16 and float32, and x is float64"
     if jax.__version_info__ < (0, 11, 2):
@@ -19,29 +16,18 @@ def refusal(problem: Problem) -> str | None:
     gpu = device.target()
     if gpu.generation is not None and gpu.generation < device.HOPPER:
         return f"it needs compute capability 9.0 or later, which {gpu.name} lacks"
-    return None if problem.is_empty else _family(problem).refusal(problem)
+    return None
 
 
-def reservation(problem: Problem) -> str | None:
-    gpu = device.target()
-    if gpu.generation != device.HOPPER:
-        return f"it is tuned for Hopper, and this is {gpu.name}"
-    return _family(problem).reservation(problem)
+def _kernels(problem: Problem) -> list[Kernel]:
+    if not problem.op.is_depthwise:
+        return [matmul.Matmul()]
+    direct, large = stencil.Stencil(), toeplitz.Toeplitz()
+    if large.unsupported(problem):
+        return [direct]
+    # The estimate for the tensor cores has not been checked, so it must be well below the other.
+    is_better = 1.25 * toeplitz.microseconds(problem) < stencil.microseconds(problem)
+    return [large, direct] if is_better else [direct, large]
 
 
-def summary(problem: Problem) -> str:
-    return _family(problem).summary(problem)
-
-
-def forward(problem: Problem, *arrays: Any, **options: Any) -> Outputs:
-    return _family(problem).forward(problem, *arrays, **options)
-
-
-def backward(problem: Problem, *arrays: Any, **options: Any) -> Gradients:
-    return _family(problem).backward(problem, *arrays, **options)
-
-
-def _family(problem: Problem) -> Any:
-    if not problem.spec.is_depthwise:
-        return matmul
-    return banded if banded.promises_more(problem) else stencil
+BACKEND = Backend("Pallas", "cuda", _unsupported, {"convolution": _kernels})

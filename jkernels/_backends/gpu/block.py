@@ -105,16 +105,16 @@ def for_tensor_cores(shape: tuple[int, ...], dtype: Any, panel: int) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(_TILING((8, panel)), _SWIZZLE(2 * panel)))
 
 
-def comb(ref: Any, *teeth: tuple[int, int, int], interpreted: bool) -> Any:
+def strided_view(ref: Any, *slices: tuple[int, int, int], interpreted: bool) -> Any:
     """A view with `(start, count, step)` along each axis. A step divides its axis."""
     if interpreted:  # The interpreter has no reshape, and the compiler no strided slice.
-        return ref.at[tuple(pl.ds(*tooth) for tooth in teeth)]
+        return ref.at[tuple(pl.ds(*own) for own in slices)]
     shape: list[int] = []
     index: list[Any] = []
-    for size, (start, count, step) in zip(ref.shape, teeth, strict=True):
+    for size, (start, count, step) in zip(ref.shape, slices, strict=True):
         shape += [size // step, step][: 1 + (step > 1)]
         index += [pl.ds(start // step, count), start % step][: 1 + (step > 1)]
-    return (ref if len(shape) == len(teeth) else ref.reshape(*shape)).at[tuple(index)]
+    return (ref if len(shape) == len(slices) else ref.reshape(*shape)).at[tuple(index)]
 
 
 def load(ref: Any, layout: Any) -> jax.Array:
@@ -132,13 +132,13 @@ def zeros(shape: Sequence[int], layout: Any, dtype: Any = jnp.float32) -> jax.Ar
     return plgpu.layout_cast(jnp.zeros(shape, dtype), layout)
 
 
-def spread(value: jax.Array, axis: int, shape: Sequence[int], layout: Any) -> jax.Array:
+def broadcast(value: jax.Array, axis: int, shape: Sequence[int], layout: Any) -> jax.Array:
     """Broadcasts a vector that lies along `axis` of a matrix."""
     return plgpu.layout_cast(lax.broadcast_in_dim(value, shape, (axis,)), layout)
 
 
 def fetch(gmem: Any, smem: Any, barrier: Any) -> None:
-    """Starts the copy engine, which reads zeros outside the array.
+    """Starts a TMA copy, which reads zeros outside the array.
 
     Mosaic drops the index of an axis on which both the array and the copy have size 1, so such a
     copy must not lie outside the array.

@@ -1,7 +1,8 @@
 """The GPU that a program is being compiled for, and Hopper's limits."""
 
 import re
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import backend
@@ -33,6 +34,11 @@ def target() -> Gpu:
     if re.search(r"\bG?H(100|200|800|20)\b", name):
         return Gpu(name, HOPPER)
     return Gpu(name if name.startswith("NVIDIA") else "an unknown GPU", None)
+
+
+def together(ranked: Sequence[Sequence[Any]]) -> list[tuple]:
+    """From the tiles of each launch, best first: the best of each, then the second best, and on."""
+    return list(zip(*ranked, strict=False)) or [()]
 
 
 def lacks_wgmma() -> str | None:

@@ -1,4 +1,4 @@
-"""How threads move a tile that the copy engine cannot address.
+"""How threads move a tile that TMA cannot address.
 
 Pallas has no masked loads or stores. So the part of a tile that lies inside the array is covered by
 *pieces* of one static shape, the last of which move back to overlap their neighbours. A piece must
@@ -11,6 +11,7 @@ import math
 from typing import NamedTuple
 
 from jkernels._backends.gpu.device import THREADS
+from jkernels._core.geometry import cdiv
 
 Overlap = tuple[int, int]  # the least and the most of an axis that a tile has inside the array
 
@@ -55,6 +56,6 @@ def _covers(overlap: Overlap, vec: int) -> list[Cover]:
     (least, most), found = overlap, []
     for threads in (2**n for n in range(8) if 2**n * vec <= least):
         extents = range(threads * vec, least + 1, threads * vec)
-        extent = min(extents, key=lambda e: -(-most // e) * (e + threads * vec / 2))
-        found.append(Cover(threads, extent, -(-most // extent)))
+        extent = min(extents, key=lambda e: cdiv(most, e) * (e + threads * vec / 2))
+        found.append(Cover(threads, extent, cdiv(most, extent)))
     return found

@@ -1,6 +1,6 @@
 """Moves tiles between an array and shared memory.
 
-The copy engine does so in the background, fills what lies outside the array with zeros, and drops
+TMA does so in the background, fills what lies outside the array with zeros, and drops
 stores outside it. It needs rows that are aligned to 16 bytes and cannot transpose, so other tiles
 are moved by the threads.
 """
@@ -31,7 +31,7 @@ class Window(NamedTuple):
     gap: int = 1
 
 
-def engine_copies(
+def tma_copies(
     gmem: Any, smem: Any, windows: Sequence[Window], apart: int
 ) -> Iterator[tuple[Any, Any]]:
     """The pairs of boxes that make up a tile: one for each index of the first `apart` axes."""

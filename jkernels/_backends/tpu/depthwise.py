@@ -1,4 +1,4 @@
-"""What the stencil and the causal kernel share: a lane owns a channel, and never meets another.
+"""What the stencil and the causal kernel share: a lane owns a channel, and needs no other.
 
 The *weights* are a row of channels for each tap, and a last one for the bias. The *sums* are their
 gradients. A step keeps one register for each sum, and adds it to a block that stays in VMEM until
@@ -11,13 +11,14 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jkernels._backends.problem import Array, Problem
+from jkernels._backends.convolution import Problem
 from jkernels._backends.tpu import launch
-from jkernels._backends.tpu.device import LANES, SUBLANES, cdiv
+from jkernels._backends.tpu.device import LANES, SUBLANES
 from jkernels._backends.tpu.launch import Refs
+from jkernels._core.geometry import cdiv
 
 Sums = dict[int, Array]  # by row
 BIAS = -1
@@ -42,10 +43,10 @@ def run(
     scratch: Mapping[str, tuple[int, ...]],
     prepare: Callable[[Refs], None] | None = None,
 ) -> dict[str, Array]:
-    """The grid is sets, channels, blocks of `images`, and `tiles`. `prepare` fills the scratch."""
-    sets, batch, *_, channels = target_shape
-    grid = (sets, cdiv(channels, LANES), cdiv(batch, images), *tiles)
-    taps = math.prod(problem.spec.kernel)
+    """The grid is weight batch, channels, blocks of `images`, `tiles`. `prepare` fills scratch."""
+    weight_batch, batch, *_, channels = target_shape
+    grid = (weight_batch, cdiv(channels, LANES), cdiv(batch, images), *tiles)
+    taps = math.prod(problem.op.kernel)
     summed = [*range(taps)] * ("dw" in results) + [BIAS] * ("dbias" in results)
 
     def kernel(refs: Refs) -> None:
@@ -66,13 +67,15 @@ def run(
 
     inputs, specs = dict(arrays), dict(specs)
     if parts := [inputs.pop(name) for name in ("w", "bias") if name in inputs]:
-        parts = [part.astype(jnp.float32).reshape(sets, -1, 1, channels) for part in parts]
+        parts = [part.astype(jnp.float32).reshape(weight_batch, -1, 1, channels) for part in parts]
         inputs["weights"] = jnp.concatenate(parts, 1)
         specs["weights"] = rows(inputs["weights"].shape[1])
     like = jax.ShapeDtypeStruct(target_shape, problem.dtype)
     outputs = {name: like for name in results if name not in ("dw", "dbias")}
     if summed:
-        outputs["sums"] = jax.ShapeDtypeStruct((sets, len(summed), 1, channels), jnp.float32)
+        outputs["sums"] = jax.ShapeDtypeStruct(
+            (weight_batch, len(summed), 1, channels), jnp.float32
+        )
         specs["sums"] = rows(len(summed))
 
     found = launch.call(kernel, name, grid, specs, inputs, outputs, scratch)
@@ -84,20 +87,20 @@ def run(
 
 
 def correlate(
-    met: Iterable[tuple[int, Array]],
+    reads: Iterable[tuple[int, Array]],
     weights: Array | None,
-    partner: Array | None,
+    x: Array | None,
     sums: Sums,
     shape: tuple[int, ...],
 ) -> tuple[Array, Sums]:
-    """Given what each tap meets, its sum by the weights, and the sums with the partner's added."""
+    """Given what each tap reads, its sum by the weights, and the sums with x's products added."""
     total, sums = None, dict(sums)
-    for tap, values in met:
+    for tap, values in reads:
         if weights is not None:
             term = values * row(weights, tap, shape)
             total = term if total is None else total + term
-        if partner is not None:
-            sums[tap] += fold(values * partner)
+        if x is not None:
+            sums[tap] += sum_registers(values * x)
     return jnp.zeros(shape, jnp.float32) if total is None else total, sums
 
 
@@ -105,6 +108,6 @@ def row(weights: Array, index: int, shape: tuple[int, ...]) -> Array:
     return jnp.broadcast_to(lax.index_in_dim(weights, index, keepdims=False), shape)
 
 
-def fold(values: Array) -> Array:
+def sum_registers(values: Array) -> Array:
     """Adds up whole registers, which needs no movement across sublanes."""
     return values.reshape(-1, SUBLANES, LANES).sum(0)

@@ -5,6 +5,8 @@ import re
 import jax
 from jax.extend import backend
 
+from jkernels._core.geometry import cdiv
+
 SUBLANES, LANES = 8, 128  # of a register of float32
 PACKED_SUBLANES = 16  # of a register of bfloat16
 
@@ -22,14 +24,6 @@ def too_old() -> str | None:
     """The chip's name, if it is known to be older than v5."""
     device = jax.sharding.get_abstract_mesh().abstract_device or backend.get_default_device()
     return device.device_kind if re.match(r"TPU v[2-4]\b", device.device_kind) else None
-
-
-def cdiv(size: int, part: int) -> int:
-    return -(-size // part)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return cdiv(size, multiple) * multiple
 
 
 def even_part(size: int, most: int, multiple: int = 1) -> int:

@@ -7,17 +7,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import ManualAxisType
 
-from jkernels._activation import Epilogue
-from jkernels._backends.problem import Array
+from jkernels._core.epilogue import Nonlinearity
 
 Refs = Mapping[str, Any]
 
-# Every grid is sets, blocks of channels, and then the axes that one core must walk in order.
+# Every grid is the weight batch, blocks of channels, and then axes that one core takes in order.
 _PARALLEL = 2
 
 
@@ -50,7 +49,7 @@ def call(
 
 
 def is_first_step(grid: Sequence[int]) -> Array:
-    """Whether this step is the first for its set and channels."""
+    """Whether this step is the first for its weights."""
     starts = (pl.program_id(axis) == 0 for axis in range(_PARALLEL, len(grid)))
     return functools.reduce(operator.and_, starts)
 
@@ -66,19 +65,19 @@ def keep(values: Array, axis: int, start: Any = None, stop: Any = None) -> Array
     return jnp.where(index >= start if stop is None else index < stop, values, 0)
 
 
-def load_source(refs: Refs, epilogue: Epilogue, where: Any) -> Array:
+def load_source(refs: Refs, epilogue: Nonlinearity, where: Any) -> Array:
     """x, or dy times the epilogue's derivative, in float32."""
     values = refs["source"][where].astype(jnp.float32)
-    if "gate" not in refs:
+    if "saved" not in refs:
         return values
-    gate = refs["gate"][where].astype(jnp.float32)  # v5e cannot compare bfloat16.
-    if epilogue.gate_is_output(refs["gate"].dtype):
-        return epilogue.gated(gate, values)
-    return jnp.where(gate == 0, 0, values) * gate
+    saved = refs["saved"][where].astype(jnp.float32)  # v5e cannot compare bfloat16.
+    if epilogue.saves_output(refs["saved"].dtype):
+        return epilogue.times_derivative(saved, values)
+    return jnp.where(saved == 0, 0, values) * saved
 
 
-def store_outputs(refs: Refs, epilogue: Epilogue, where: Any, z: Array) -> None:
-    """Writes y, and the slope if it is wanted."""
-    for name, function in (("target", epilogue.value), ("slope", epilogue.slope)):
+def store_outputs(refs: Refs, epilogue: Nonlinearity, where: Any, z: Array) -> None:
+    """Writes y, and the derivative if it is wanted."""
+    for name, function in (("target", epilogue.value), ("derivative", epilogue.derivative)):
         if name in refs:
             refs[name][where] = function(z).astype(refs[name].dtype)

@@ -1,28 +1,62 @@
-"""A way of computing the three sums of a convolution, for one set of weights."""
+"""A convolution kernel made of three functions in plain JAX, for y, dx and dw."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array
 
-from jkernels._activation import sum_dtype
-from jkernels._backends.problem import Array, Problem
-from jkernels._geometry import Kind
+from jkernels._backends.convolution import Problem
+from jkernels._core.epilogue import sum_dtype
+from jkernels._core.kernel import Configuration, Kernel
+from jkernels._core.op import Arrays
 
 
-class Method(NamedTuple):
-    """Each function takes a problem, two arrays and the `dtype` of its result."""
+@dataclasses.dataclass(frozen=True)
+class Method(Kernel):
+    """Each function takes a problem, two arrays with no weight batch, and its result's `dtype`.
 
-    summary: str
+    It also gets `segment_positions`, if the convolution is packed.
+    """
+
+    name: str
     correlate: Callable[..., Array]  # of x and w
     input_gradient: Callable[..., Array]  # of dz and w
     weight_gradient: Callable[..., Array]  # of x and dz
 
+    def run(self, problem: Problem, configuration: Configuration, arrays: Arrays) -> Arrays:
+        op, one = problem.op, self._backward if problem.op.is_backward else self._forward
+        own = {name: a for name, a in arrays.items() if name not in op.epilogue.operands}
+        if problem.is_empty:
+            types = {n: problem.result_dtype(n) for n in problem.results if n != "dbias"}
+            found = {name: jnp.zeros(problem.shape(name), dtype) for name, dtype in types.items()}
+        elif problem.weight_batch == 1:
+            found = one(problem, **{name: array[0] for name, array in own.items()})
+            found = {name: array[None] for name, array in found.items()}
+        else:
+            found = jax.vmap(functools.partial(one, problem))(**own)
+        if op.is_backward or not op.epilogue:
+            return found
+        z = found["y"].astype(sum_dtype(problem.dtype))
+        return op.finish(op.epilogue, z, arrays, problem.results, problem.dtype)
 
-def precision(problem: Problem) -> Any:
-    return lax.Precision.HIGHEST if problem.spec.is_depthwise else problem.precision
+    def _forward(self, problem: Problem, x: Array, w: Array, **packing: Array) -> Arrays:
+        dtype = sum_dtype(problem.dtype) if problem.op.epilogue else problem.dtype
+        return {"y": self.correlate(problem, x, w, dtype=dtype, **packing)}
+
+    def _backward(self, problem: Problem, dy: Array, **others: Array) -> Arrays:
+        saved, x, w = (others.pop(name, None) for name in ("saved", "x", "w"))
+        nonlinearity, found = problem.op.epilogue.nonlinearity, {}
+        dz = nonlinearity.times_derivative(saved, dy)
+        if not nonlinearity.activation:  # A derivative of 0 or 1 leaves nothing to round.
+            dz = dz.astype(dy.dtype)
+        if w is not None:
+            found["dx"] = self.input_gradient(problem, dz, w, dtype=dy.dtype, **others)
+        if x is not None:
+            found["dw"] = self.weight_gradient(problem, x, dz, dtype=sum_dtype(dy.dtype), **others)
+        return found
 
 
 def working_dtype(problem: Problem, first: jnp.dtype, *others: jnp.dtype) -> jnp.dtype:
@@ -31,7 +65,7 @@ def working_dtype(problem: Problem, first: jnp.dtype, *others: jnp.dtype) -> jnp
     return first if is_narrow else sum_dtype(first)
 
 
-def by_transposition(summary: str, bilinear: Callable[[Problem, Array, Array], Array]) -> Method:
+def by_transposition(name: str, bilinear: Callable[[Problem, Array, Array], Array]) -> Method:
     """The method whose gradients are JAX's transposes of `bilinear(problem, x, w)`."""
 
     def correlate(problem: Problem, x: Array, w: Array, *, dtype: jnp.dtype) -> Array:
@@ -40,14 +74,14 @@ def by_transposition(summary: str, bilinear: Callable[[Problem, Array, Array], A
 
     def input_gradient(problem: Problem, dz: Array, w: Array, *, dtype: jnp.dtype) -> Array:
         work = working_dtype(problem, dtype, dz.dtype, w.dtype)
-        x = jax.ShapeDtypeStruct(problem.shape(Kind.X)[1:], work)
+        x = jax.ShapeDtypeStruct(problem.shape("x")[1:], work)
         transpose = jax.linear_transpose(lambda x: bilinear(problem, x, w.astype(work)), x)
         return transpose(dz.astype(work))[0].astype(dtype)
 
     def weight_gradient(problem: Problem, x: Array, dz: Array, *, dtype: jnp.dtype) -> Array:
-        work = working_dtype(problem, x.dtype, dz.dtype, problem.weight_dtype)
-        w = jax.ShapeDtypeStruct(problem.shape(Kind.W)[1:], work)
+        work = working_dtype(problem, x.dtype, dz.dtype, problem.op.weight_dtype)
+        w = jax.ShapeDtypeStruct(problem.shape("w")[1:], work)
         transpose = jax.linear_transpose(lambda w: bilinear(problem, x.astype(work), w), w)
         return transpose(dz.astype(work))[0].astype(dtype)
 
-    return Method(summary, correlate, input_gradient, weight_gradient)
+    return Method(name, correlate, input_gradient, weight_gradient)

@@ -3,7 +3,6 @@
 To keep compile time bounded, the leading axes of a large kernel are walked by a loop.
 """
 
-import dataclasses
 import functools
 import math
 import operator
@@ -13,86 +12,107 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
-from jkernels._activation import sum_dtype
-from jkernels._backends.problem import Array, Problem
+from jkernels._backends.convolution import Convolution, Problem
 from jkernels._backends.xla import window
 from jkernels._backends.xla.method import Method
 from jkernels._backends.xla.window import Tap
-from jkernels._geometry import Axis, ConvSpec, Kind
+from jkernels._core.epilogue import sum_dtype
+from jkernels._core.geometry import Axis, cdiv, round_up
 
 UNROLLED = 64  # taps
 
 
-def correlate(problem: Problem, x: Array, w: Array, *, dtype: jnp.dtype) -> Array:
-    spec = problem.spec
-    reaches = functools.partial(_reaches, problem)
-    return _stencil(spec, _repeat_channels(spec, x), _taps_first(spec, w), reaches).astype(dtype)
+def correlate(
+    problem: Problem,
+    x: Array,
+    w: Array,
+    *,
+    dtype: jnp.dtype,
+    segment_positions: Array | None = None,
+) -> Array:
+    op = problem.op
+    reaches = functools.partial(_reaches, op, segment_positions)
+    return _stencil(op, _repeat_channels(op, x), _taps_first(op, w), reaches).astype(dtype)
 
 
-def input_gradient(problem: Problem, dz: Array, w: Array, *, dtype: jnp.dtype) -> Array:
-    """Inputs that are a stride apart meet the same taps, so each phase is a stencil of its own."""
-    spec, taps = problem.spec, _taps_first(problem.spec, w)
-    axes, tables = zip(*map(_phases, spec.axes), strict=True)
-    phase, present = dataclasses.replace(spec, axes=axes), np.ones((), bool)
+def input_gradient(
+    problem: Problem,
+    dz: Array,
+    w: Array,
+    *,
+    dtype: jnp.dtype,
+    segment_positions: Array | None = None,
+) -> Array:
+    """Inputs that are a stride apart are read by the same taps, so each phase is a stencil."""
+    op, taps = problem.op, _taps_first(problem.op, w)
+    axes, tables = zip(*map(_phases, op.axes), strict=True)
+    phase, present = op.replace(axes=axes), np.ones((), bool)
     for index, table in enumerate(tables):  # to (phase, tap, phase, tap, ..., channels)
         taps = jnp.take(taps, np.maximum(table, 0), 2 * index)
         present = np.logical_and.outer(present, table >= 0)
     is_full = present.all()
 
     def one_phase(taps: Array, present: Array) -> Array:
-        def counts(tap: Tap) -> Array | None:
-            return _is_reached(problem, phase, tap) if is_full else present[tap]
+        def mask(tap: Tap) -> Array | None:
+            return _is_reached(phase, segment_positions, tap) if is_full else present[tap]
 
-        return _stencil(phase, dz, taps, counts)
+        return _stencil(phase, dz, taps, mask)
 
     # Each axis gains one for its phases, just after it.
     every_phase: Any = one_phase
-    for index, dim in reversed(list(enumerate(window.spatial(spec)))):
+    for index, dim in reversed(list(enumerate(window.spatial(op)))):
         # XLA interleaves a stack of two faster than a mapped axis, but compiles each phase apart.
-        mapper = _stacked if spec.channels_first and spec.axes[index].stride <= 2 else jax.vmap
+        mapper = _stacked if op.channels_first and op.axes[index].stride <= 2 else jax.vmap
         every_phase = mapper(every_phase, index, dim + 1)
     dx = every_phase(taps, present)
-    for dim, axis in zip(window.spatial(spec), spec.axes, strict=True):
+    for dim, axis in zip(window.spatial(op), op.axes, strict=True):
         dx = lax.collapse(dx, dim, dim + 2)
         dx = lax.slice_in_dim(
             dx, axis.low % axis.stride, axis.low % axis.stride + axis.size, axis=dim
         )
-    if spec.out_per_group > 1:
-        axis = dx.ndim + spec.channel_axis
-        split = (*dx.shape[:axis], problem.groups, spec.out_per_group, *dx.shape[axis + 1 :])
+    if op.out_per_group > 1:
+        axis = dx.ndim + op.channel_axis
+        split = (*dx.shape[:axis], problem.groups, op.out_per_group, *dx.shape[axis + 1 :])
         dx = dx.reshape(split).sum(axis + 1)
     return dx.astype(dtype)
 
 
-def weight_gradient(problem: Problem, x: Array, dz: Array, *, dtype: jnp.dtype) -> Array:
-    spec = problem.spec
-    x, dz = window.padded(spec, _repeat_channels(spec, x)), dz.astype(dtype)
+def weight_gradient(
+    problem: Problem,
+    x: Array,
+    dz: Array,
+    *,
+    dtype: jnp.dtype,
+    segment_positions: Array | None = None,
+) -> Array:
+    op = problem.op
+    x, dz = window.padded(op, _repeat_channels(op, x)), dz.astype(dtype)
     on_cpu = problem.platform == "cpu"
-    outer, inner = _split_kernel(spec, min(spec.kernel[-1], UNROLLED) if on_cpu else UNROLLED)
-    spatial = window.spatial(spec)
+    outer, inner = _split_kernel(op, min(op.kernel[-1], UNROLLED) if on_cpu else UNROLLED)
+    spatial = window.spatial(op)
 
-    def met(tap: Tap, row: Array | None = None) -> Array:
-        return _met(spec, x, tap, _reaches(problem, tap, row), row)
+    def read(tap: Tap, row: Array | None = None) -> Array:
+        return _read(op, x, tap, _reaches(op, segment_positions, tap, row), row)
 
     def reduce(start: Tap) -> Sequence[Array]:
-        products = [met(start + tap) * dz for tap in np.ndindex(inner)]
+        products = [read(start + tap) * dz for tap in np.ndindex(inner)]
         zeros = [np.zeros((), dtype)] * len(products)
         return lax.reduce(products, zeros, lambda a, b: list(map(operator.add, a, b)), spatial)
 
     def accumulate(start: Tap) -> Sequence[Array]:
         def add_row(row: Array, sums: list[Array]) -> list[Array]:
             dz_row = lax.dynamic_slice_in_dim(dz, row, 1, axis=1)
-            shifted = [met(start + tap, row) for tap in np.ndindex(inner)]
+            shifted = [read(start + tap, row) for tap in np.ndindex(inner)]
             return [total + part * dz_row for total, part in zip(sums, shifted, strict=True)]
 
         zeros = [jnp.zeros_like(dz[:, :1])] * math.prod(inner)
         return [total.sum(spatial) for total in lax.fori_loop(0, dz.shape[1], add_row, zeros)]
 
     # XLA's CPU backend vectorises a reduction only along the last axis.
-    by_rows = on_cpu and not spec.channels_first and dz.shape[1] <= 4096
-    by_rows &= not (problem.auto_sharded and spec.rank == 1)  # It would gather a sharded sequence.
+    by_rows = on_cpu and not op.channels_first and dz.shape[1] <= 4096
+    by_rows &= not (problem.auto_sharded and op.rank == 1)  # It would gather a sharded sequence.
 
     def some_taps(number: Any) -> Array:
         sums = (accumulate if by_rows else reduce)(window.unravel(number, outer))
@@ -100,26 +120,26 @@ def weight_gradient(problem: Problem, x: Array, dz: Array, *, dtype: jnp.dtype) 
 
     count = math.prod(outer)
     sums = lax.map(some_taps, jnp.arange(count)) if count > 1 else some_taps(0)
-    taps = sums.sum(-2).reshape(*spec.kernel, -1)
-    return jnp.moveaxis(taps, -1, 0)[:, None] if spec.channels_first else taps[..., None, :]
+    taps = sums.sum(-2).reshape(*op.kernel, -1)
+    return jnp.moveaxis(taps, -1, 0)[:, None] if op.channels_first else taps[..., None, :]
 
 
 def _stencil(
-    spec: ConvSpec, source: Array, taps: Array, counts: Callable[[Tap], Array | None]
+    op: Convolution, source: Array, taps: Array, mask: Callable[[Tap], Array | None]
 ) -> Array:
     """Correlates each channel with its taps, `(*K, channels)`, in the type of sums."""
     taps, channels = taps.astype(sum_dtype(source.dtype)), taps.shape[-1]
-    sizes = [axis.out_size for axis in spec.axes]
-    zeros = jnp.zeros((source.shape[0], *spec.arrange(Kind.Y, sizes, channels, None)), taps.dtype)
-    source = window.padded(spec, source)
-    taps = taps.reshape(*spec.kernel, 1, *spec.arrange(Kind.Y, [1] * spec.rank, channels, None))
-    outer, inner = _split_kernel(spec, UNROLLED)
+    sizes = [axis.out_size for axis in op.axes]
+    zeros = jnp.zeros((source.shape[0], *op.arrange(sizes, channels)), taps.dtype)
+    source = window.padded(op, source)
+    taps = taps.reshape(*op.kernel, 1, *op.arrange([1] * op.rank, channels))
+    outer, inner = _split_kernel(op, UNROLLED)
 
     def some_taps(number: Any) -> Array:
         start = window.unravel(number, outer)
         own = taps[start]
         terms = [
-            _met(spec, source, start + tap, counts(start + tap)) * own[tap]
+            _read(op, source, start + tap, mask(start + tap)) * own[tap]
             for tap in np.ndindex(inner)
         ]
         return sum(terms[1:], terms[0])
@@ -129,29 +149,31 @@ def _stencil(
     return lax.fori_loop(0, math.prod(outer), lambda number, z: z + some_taps(number), zeros)
 
 
-def _met(
-    spec: ConvSpec, padded: Array, tap: Tap, counts: Array | None, row: Array | None = None
+def _read(
+    op: Convolution, padded: Array, tap: Tap, mask: Array | None, row: Array | None = None
 ) -> Array:
-    """What a tap meets, in the type of sums, and zero where it does not count."""
-    values = window.shifted(spec, padded, tap, row).astype(sum_dtype(padded.dtype))
-    return values if counts is None else jnp.where(counts, values, 0)
+    """What a tap reads, in the type of sums, and zero where the mask is false."""
+    values = window.shifted(op, padded, tap, row).astype(sum_dtype(padded.dtype))
+    return values if mask is None else jnp.where(mask, values, 0)
 
 
-def _reaches(problem: Problem, tap: Tap, row: Array | None = None) -> Array | None:
+def _reaches(
+    op: Convolution, positions: Array | None, tap: Tap, row: Array | None = None
+) -> Array | None:
     """The outputs of a packed convolution at which this tap stays inside the sequence."""
-    if problem.ages is None:
+    if positions is None:
         return None
-    ages = problem.ages if row is None else lax.dynamic_slice_in_dim(problem.ages, row, 1, axis=1)
-    (axis,) = problem.spec.axes
-    return ages >= (axis.taps - 1 - tap[0]) * axis.dilation
+    positions = positions if row is None else lax.dynamic_slice_in_dim(positions, row, 1, axis=1)
+    (axis,) = op.axes
+    return positions >= (axis.taps - 1 - tap[0]) * axis.dilation
 
 
-def _is_reached(problem: Problem, phase: ConvSpec, tap: Tap) -> Array | None:
+def _is_reached(phase: Convolution, positions: Array | None, tap: Tap) -> Array | None:
     """The same for the inputs, with the taps reversed."""
-    if problem.ages is None:
+    if positions is None:
         return None
-    ages = window.shifted(phase, window.padded(phase, problem.ages), tap)
-    return ages >= tap[0] * phase.axes[0].dilation
+    positions = window.shifted(phase, window.padded(phase, positions), tap)
+    return positions >= tap[0] * phase.axes[0].dilation
 
 
 def _phases(a: Axis) -> tuple[Axis, np.ndarray]:
@@ -159,11 +181,11 @@ def _phases(a: Axis) -> tuple[Axis, np.ndarray]:
     if a.stride == 1:
         table, step = np.arange(a.taps)[None], a.dilation
     else:
-        places = np.full(-(-a.extent // a.stride) * a.stride, -1)
+        places = np.full(round_up(a.extent, a.stride), -1)
         places[: a.extent : a.dilation] = np.arange(a.taps)
         table, step = places.reshape(-1, a.stride).T, 1
     first, offset = divmod(a.low, a.stride)
-    reach, count = (table.shape[1] - 1) * step, -(-(offset + a.size) // a.stride)
+    reach, count = (table.shape[1] - 1) * step, cdiv(offset + a.size, a.stride)
     axis = Axis(a.out_size, table.shape[1], 1, step, reach - first, count + first - a.out_size)
     return axis, table[:, ::-1]
 
@@ -179,18 +201,18 @@ def _stacked(function: Callable[..., Array], in_axis: int, out_axis: int) -> Cal
     return mapped
 
 
-def _split_kernel(spec: ConvSpec, most: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _split_kernel(op: Convolution, most: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The kernel's leading axes, to loop over, and its last axes, with at most `most` taps."""
-    cut = next(i for i in range(spec.rank + 1) if math.prod(spec.kernel[i:]) <= most)
-    return spec.kernel[:cut], spec.kernel[cut:]
+    cut = next(i for i in range(op.rank + 1) if math.prod(op.kernel[i:]) <= most)
+    return op.kernel[:cut], op.kernel[cut:]
 
 
-def _repeat_channels(spec: ConvSpec, x: Array) -> Array:
-    return jnp.repeat(x, spec.out_per_group, spec.channel_axis) if spec.out_per_group > 1 else x
+def _repeat_channels(op: Convolution, x: Array) -> Array:
+    return jnp.repeat(x, op.out_per_group, op.channel_axis) if op.out_per_group > 1 else x
 
 
-def _taps_first(spec: ConvSpec, w: Array) -> Array:
-    return jnp.moveaxis(w[:, 0], 0, -1) if spec.channels_first else w[..., 0, :]
+def _taps_first(op: Convolution, w: Array) -> Array:
+    return jnp.moveaxis(w[:, 0], 0, -1) if op.channels_first else w[..., 0, :]
 
 
-METHOD = Method("shifted slices", correlate, input_gradient, weight_gradient)
+SLICES = Method("shifted slices", correlate, input_gradient, weight_gradient)

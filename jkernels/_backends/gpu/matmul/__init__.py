@@ -1,147 +1,128 @@
 """Pointwise convolution, as matrix products on the tensor cores."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
+from jkernels._backends.convolution import Problem
 from jkernels._backends.gpu import device
+from jkernels._backends.gpu.hopper import HopperKernel
 from jkernels._backends.gpu.matmul import plan, terms
-from jkernels._backends.gpu.matmul.plan import PANEL, Factor, Plan, Product, Tile
-from jkernels._backends.problem import Array, Gradients, Outputs, Problem
-from jkernels._geometry import Kind
+from jkernels._backends.gpu.matmul.plan import PANEL, Factor, Plan, Product
+from jkernels._backends.gpu.matmul.plan import Tile as Tile
+from jkernels._core.geometry import cdiv
+from jkernels._core.geometry import round_up as round_up
+from jkernels._core.kernel import Configuration
+from jkernels._core.kernel import Kernel as Kernel
+from jkernels._core.op import Arrays
+
+_OPERANDS = {"y": ("x", "w"), "dx": ("dy", "w"), "dw": ("x", "dy")}
+_AXES = {"x": "pc", "y": "po", "w": "co"}  # channels-last
 
 
-def refusal(problem: Problem) -> str | None:
-    spec, (images, pixels) = problem.spec, _images_and_pixels(problem)
-    if any(a.stride > 1 or a.low or a.high for a in spec.axes):
-        return "it takes a pointwise convolution only without stride and padding"
-    rows = {"input channels": spec.in_per_group, "output channels": spec.out_per_group}
-    if spec.channels_first:
-        rows = {"pixels in a plane": pixels}
-    for name, count in rows.items():
-        if count % (multiple := 16 // problem.dtype.itemsize):
-            return (
-                f"the copy engine needs a multiple of {multiple} {problem.dtype} {name}, "
-                f"and there are {count}"
-            )
-    panels = math.prod(-(-n // PANEL) for n in (pixels, spec.in_per_group, spec.out_per_group))
-    if max(pixels, problem.sets * images * panels) >= device.MAX_INDEX:
-        return "its coordinates and step numbers are 32-bit, and x is too large for them"
-    return device.lacks_wgmma()
+class Matmul(HopperKernel):
+    name = "matmul"
 
+    def unsupported(self, problem: Problem) -> str | None:
+        op, (images, pixels) = problem.op, _images_and_pixels(problem)
+        if not op.is_pointwise or problem.groups > 1:
+            return "it takes only depthwise and ungrouped pointwise convolutions"
+        if any(a.stride > 1 or a.low or a.high for a in op.axes):
+            return "it takes a pointwise convolution only without stride and padding"
+        rows = {"input channels": op.in_per_group, "output channels": op.out_per_group}
+        if op.channels_first:
+            rows = {"pixels in a plane": pixels}
+        for name, count in rows.items():
+            if count % (multiple := 16 // problem.dtype.itemsize):
+                return (
+                    f"TMA needs a multiple of {multiple} {problem.dtype} {name}, "
+                    f"and there are {count}"
+                )
+        panels = math.prod(cdiv(n, PANEL) for n in (pixels, op.in_per_group, op.out_per_group))
+        if max(pixels, problem.weight_batch * images * panels) >= device.MAX_INDEX:
+            return "its coordinates and step numbers are 32-bit, and x is too large for them"
+        return device.lacks_wgmma()
 
-def reservation(problem: Problem) -> str | None:
-    return "its pointwise design has not been measured on a card"
+    def configurations(self, problem: Problem) -> Iterable[Configuration]:
+        ranked = [plan.ranked(_product(problem, n)[0]) for n in _OPERANDS if n in problem.results]
+        return [Configuration(self, tile=tiles) for tiles in device.together(ranked)]
 
+    def run(self, problem: Problem, configuration: Any, arrays: Arrays) -> Arrays:
+        from jkernels._backends.gpu.matmul import kernel  # Pallas is slow to import.
 
-def summary(problem: Problem) -> str:
-    return "Pallas matrix product"
-
-
-def forward(
-    problem: Problem, x: Array, w: Array, bias: Array | None, *, with_slope: bool, **launch: Any
-) -> Outputs:
-    arrays = {"x": x, "w": w, "bias": bias}
-    found = _multiply(problem, "y", arrays, results=1 + with_slope, **launch)
-    shape = problem.shape(Kind.Y)
-    return found["result"].reshape(shape), found["slope"].reshape(shape) if with_slope else None
-
-
-def backward(
-    problem: Problem,
-    dy: Array,
-    gate: Array | None,
-    x: Array | None,
-    w: Array | None,
-    *,
-    with_bias: bool,
-    **launch: Any,
-) -> Gradients:
-    spec, dx, dw, dbias = problem.spec, None, None, None
-    if w is not None:
-        found = _multiply(problem, "x", {"y": dy, "w": w, "gate": gate}, **launch)
-        dx = found["result"].reshape(problem.shape(Kind.X))
-    if x is not None:
-        sums_bias = with_bias and not spec.channels_first
-        found = _multiply(
-            problem, "w", {"x": x, "y": dy, "gate": gate}, sums_bias=sums_bias, **launch
-        )
-        totals = {n: a.reshape(problem.sets, -1, *a.shape[1:]).sum(1) for n, a in found.items()}
-        columns = spec.in_per_group if spec.channels_first else spec.out_per_group
-        dw = totals["result"][..., :columns].reshape(problem.shape(Kind.W))
-        dbias = totals["dbias"][:, : spec.out_per_group] if sums_bias else None
-    if with_bias and dbias is None:
-        dbias = problem.sum_over_pixels(problem.epilogue.gated(gate, dy))
-    return dx, dw, dbias
+        op, found = problem.op, Arrays()
+        wanted = [name for name in _OPERANDS if name in problem.results]
+        for result, tile in zip(wanted, configuration.tile, strict=True):
+            product, names = _product(problem, result)
+            own = Plan(product, tile)
+            given = _factors(own, names, arrays)
+            parts = kernel.launch(own, op.epilogue.nonlinearity, given, self.interpret)
+            if result == "dw":  # They are partial sums, with padded rows.
+                widths = {"result": product.size(product.result[1]), "dbias": op.out_per_group}
+                parts = {
+                    name: a.reshape(problem.weight_batch, -1, *a.shape[1:]).sum(1)[
+                        ..., : widths[name]
+                    ]
+                    for name, a in parts.items()
+                }
+            found |= {result: parts.pop("result"), **parts}
+        return found
 
 
 def _images_and_pixels(problem: Problem) -> tuple[int, int]:
     """Channels last, a whole batch is one matrix."""
-    pixels = math.prod(a.size for a in problem.spec.axes)
-    return (problem.batch, pixels) if problem.spec.channels_first else (1, problem.batch * pixels)
+    pixels = math.prod(a.size for a in problem.op.axes)
+    return (problem.batch, pixels) if problem.op.channels_first else (1, problem.batch * pixels)
 
 
 def _terms(problem: Problem, dtype: jnp.dtype, term_dtype: jnp.dtype) -> int:
     """Two terms keep 16 bits, where `lax` keeps 11 below its highest precision."""
     if dtype == term_dtype:
         return 1
-    is_highest = bool(
-        jax.config.jax_default_matmul_precision
-    )  # It names an algorithm, if anything.
-    if problem.precision:
-        is_highest = lax.Precision.HIGHEST in problem.precision
+    is_highest = bool(jax.config.jax_default_matmul_precision)  # It names an algorithm, if set.
+    if problem.op.precision:
+        is_highest = lax.Precision.HIGHEST in problem.op.precision
     return 3 if is_highest and dtype.itemsize > 2 else 2
 
 
-def _multiply(
-    problem: Problem,
-    wanted: str,
-    given: dict[str, Any],
-    *,
-    tile: Tile | None = None,
-    interpret: Any = None,
-    **options: Any,
-) -> dict[str, Array]:
-    """Finds the one of x, y and w that is wanted, or its gradient, from the other two."""
-    from jkernels._backends.gpu.matmul import kernel  # Pallas is slow to import.
-
-    spec, (images, pixels) = problem.spec, _images_and_pixels(problem)
-    axes = {"x": "pc", "y": "po", "w": "co"}
-    axes = {name: own[::-1] if spec.channels_first else own for name, own in axes.items()}
-    result = axes.pop(wanted)
-    names = sorted(axes, key=lambda name: result[0] not in axes[name])
-    is_alike = problem.dtype.itemsize == 2 and given[names[0]].dtype == given[names[1]].dtype
+def _product(problem: Problem, result: str) -> tuple[Product, list[str]]:
+    """The product that gives y, dx or dw, and the names of its left and right factors."""
+    op, names = problem.op, _OPERANDS[result]
+    axes = {name: _AXES[name[-1]][:: -1 if op.channels_first else 1] for name in (*names, result)}
+    ordered = sorted(names, key=lambda name: axes[result][0] not in axes[name])
+    dtypes = {name: op.weight_dtype if name == "w" else problem.dtype for name in names}
+    is_alike = problem.dtype.itemsize == 2 and len(set(dtypes.values())) == 1
     term_dtype = problem.dtype if is_alike else jnp.dtype(jnp.bfloat16)
     left, right = (
-        Factor(
-            axes[n],
-            _terms(problem, given[n].dtype, term_dtype),
-            n == "y" and given["gate"] is not None,
-        )
-        for n in names
+        Factor(axes[n], _terms(problem, dtypes[n], term_dtype), n == "dy" and bool(op.epilogue))
+        for n in ordered
     )
-    sizes = (problem.sets, images, pixels, spec.in_per_group, spec.out_per_group)
-    product = Product(left, right, result, *sizes, problem.dtype, term_dtype, **options)
-    own = Plan(product, tile) if tile else plan.choose(product)
+    sizes = problem.weight_batch, *_images_and_pixels(problem), op.in_per_group, op.out_per_group
+    results = 1 + ("derivative" in problem.results)
+    sums_bias = result == "dw" and "dbias" in problem.results and not op.channels_first
+    types = problem.dtype, term_dtype
+    return Product(left, right, axes[result], *sizes, *types, results, sums_bias), ordered
 
-    arrays = {}
+
+def _factors(own: Plan, names: list[str], given: Arrays) -> Arrays:
+    """The operands, as `kernel.launch` takes them."""
+    product, arrays = own.product, {}
     for (side, factor), name in zip(product.factors.items(), names, strict=True):
         arrays[side] = given[name].reshape(-1, *map(product.size, factor.axes))
         if name == "w":
             whole = _padded(arrays[side], 8, PANEL)
-            split = jnp.stack(terms.split(whole, factor.terms, term_dtype), 1)
+            split = jnp.stack(terms.split(whole, factor.terms, product.term_dtype), 1)
             arrays[side] = split.reshape(-1, *whole.shape[1:])
-        if factor.gated:
-            arrays["gate"] = given["gate"].reshape(arrays[side].shape)
-    if given.get("bias") is not None:
-        bias = given["bias"]
-        arrays["bias"] = _padded(
-            bias if bias.dtype == problem.dtype else bias.astype(jnp.float32), own.extent("o")
-        )
-    return kernel.launch(own, problem.epilogue, arrays, interpret)
+        if factor.has_saved:
+            arrays["saved"] = given["saved"].reshape(arrays[side].shape)
+    if (bias := given.get("bias")) is not None:
+        bias = bias if bias.dtype == product.dtype else bias.astype(jnp.float32)
+        arrays["bias"] = _padded(bias, own.extent("o"))
+    return arrays
 
 
 def _padded(array: Array, *multiples: int) -> Array:

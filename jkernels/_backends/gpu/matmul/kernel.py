@@ -1,9 +1,9 @@
 """A matrix product on Hopper's tensor cores, in Pallas Mosaic GPU.
 
-A block keeps a tile of the result in registers, and applies the epilogue there. It walks through
+A block keeps a tile of the result in registers, and applies the epilogue there. It steps through
 tiles of pixels with the next ones in flight, and keeps its weights if they fit. A tile that is
-ragged, gated or wider than 16 bits passes through the threads on its way to the tensor cores. Most
-pointwise layers are bound by memory.
+ragged, wider than 16 bits or multiplied by a derivative passes through the threads on its way to
+the tensor cores. Most pointwise layers are bound by memory.
 """
 
 import functools
@@ -17,30 +17,30 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jkernels._activation import Epilogue
 from jkernels._backends.gpu import block, epilogue
 from jkernels._backends.gpu.device import THREADS
 from jkernels._backends.gpu.matmul import terms
 from jkernels._backends.gpu.matmul.plan import PANEL, Factor, Plan
+from jkernels._core.epilogue import Nonlinearity
 
-_RESULTS = ("result", "slope")
+_RESULTS = ("result", "derivative")
 
 Place = dict[str, Any]  # the number of a tile along each axis, and the "image"
 
 
 def launch(
-    plan: Plan, finish: Epilogue, arrays: dict[str, jax.Array], interpret: Any = None
+    plan: Plan, finish: Nonlinearity, arrays: dict[str, jax.Array], interpret: Any = None
 ) -> dict[str, jax.Array]:
     """Runs one product.
 
-    `left` and `right` are (sets * images, rows, columns), as is a `gate`. Weights are instead
-    (sets * terms, rows, columns), in whole panels, and a `bias` is (sets, whole tiles). Returns
-    `result` and `slope` as far as the product has results. A sum over pixels returns one partial
-    sum for each walk, so that the total is deterministic, and likewise `dbias`. Their rows may be
-    padded.
+    `left` and `right` are (weight_batch * images, rows, columns), as is `saved`. Weights are
+    instead (weight_batch * terms, rows, columns), in whole panels, and a `bias` is (weight_batch,
+    whole tiles). Returns `result` and `derivative` as far as the product has results. A sum over
+    pixels returns one partial sum for each split of the pixels, so that the total is deterministic,
+    and likewise `dbias`. Their rows may be padded.
     """
     product, tile = plan.product, plan.tile
-    count = product.sets * (tile.walks if product.summed == "p" else product.images)
+    count = product.weight_batch * (tile.splits if product.summed == "p" else product.images)
     rows, columns = map(product.size, product.result)
     like = jax.ShapeDtypeStruct((count, rows, pl.align_to(columns, 4)), product.result_dtype)
     results = dict.fromkeys(_RESULTS[: product.results], like)
@@ -56,7 +56,7 @@ def launch(
     for name, factor in product.factors.items():
         shape, slots = plan.shape(factor), plan.slots(factor)
         if product.is_converted(factor):
-            fetched = [name, *["gate"] * factor.gated]
+            fetched = [name, *["saved"] * factor.has_saved]
             scratch |= {n: plgpu.SMEM((slots, *shape), product.dtype) for n in fetched}
             copies, slots = len(fetched), 1
         else:
@@ -84,17 +84,17 @@ class _Block:
     def __init__(
         self,
         plan: Plan,
-        finish: Epilogue,
+        finish: Nonlinearity,
         place: Sequence[jax.Array],
         gmem: block.Refs,
         smem: block.Refs,
     ) -> None:
         self.plan, self.product, self.tile, self.epilogue = plan, plan.product, plan.tile, finish
         self.gmem, self.smem = gmem, smem
-        self.set, self.walk, *channels = place
+        self.weight_index, self.split, *channels = place
         self.channels = dict(zip(plan.channel_axes, channels, strict=True))
-        walks = plan.tile.walks
-        self.places = lax.div(plan.places + walks - 1 - self.walk, np.int32(walks))
+        splits = plan.tile.splits
+        self.places = lax.div(plan.places + splits - 1 - self.split, np.int32(splits))
         self.panels = 1 if plan.product.summed == "p" else plan.tiles(plan.product.summed)
         # Mosaic sums at most four floats a thread across warps.
         vec = 4 if plan.product.sums_bias else 16 // plan.product.dtype.itemsize
@@ -120,7 +120,7 @@ class _Block:
         else:
             shape, partial = (
                 (self.strip_rows, self.tile.columns),
-                self.set * self.tile.walks + self.walk,
+                self.weight_index * self.tile.splits + self.split,
             )
             dbias = block.zeros(shape, self.strip_layout) if product.sums_bias else None
             dw, dbias = self.sum(np.int32(0), self.places, dbias)
@@ -171,14 +171,14 @@ class _Block:
         return dbias
 
     def convert(self, name: str, factor: Factor, slot: jax.Array) -> list[jax.Array]:
-        """Rewrites a fetched tile as its terms, strip by strip. Returns the gated strips."""
+        """Rewrites a fetched tile as its terms, strip by strip. Returns the strips of dz."""
         strips = []
         for first in range(0, self.plan.shape(factor)[0], self.strip_rows):
             rows = pl.ds(first, self.strip_rows)
             strip = block.load(self.smem[name].at[slot, rows], self.strip_layout)
-            if factor.gated:
-                gate = block.load(self.smem["gate"].at[slot, rows], self.strip_layout)
-                strip = self.epilogue.gated(gate, strip)
+            if factor.has_saved:
+                saved = block.load(self.smem["saved"].at[slot, rows], self.strip_layout)
+                strip = self.epilogue.times_derivative(saved, strip)
             for term, value in enumerate(terms.split(strip, factor.terms, self.product.term_dtype)):
                 block.store(self.smem[f"{name}_terms"].at[0, term, rows], value)
             strips.append(strip)
@@ -189,18 +189,18 @@ class _Block:
         panels, *shape = self.smem["result"].shape
         rows, columns = (self.window(axis, place) for axis in product.result)
         windows = [(rows, pl.ds(columns.start + i * shape[1], shape[1])) for i in range(panels)]
-        finish = self.epilogue if product.summed == "c" else Epilogue()
+        finish = self.epilogue if product.summed == "c" else Nonlinearity()
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         for panel, window in enumerate(windows):
             z = sums[:, panel * shape[1] : (panel + 1) * shape[1]]
             if "bias" in self.gmem:
                 axis = product.result.index("o")
                 bias = block.load(
-                    self.gmem["bias"].at[self.set, window[axis]], layout.reduce(1 - axis)
+                    self.gmem["bias"].at[self.weight_index, window[axis]], layout.reduce(1 - axis)
                 )
-                z += block.spread(bias.astype(jnp.float32), axis, shape, layout)
+                z += block.broadcast(bias.astype(jnp.float32), axis, shape, layout)
             found = epilogue.outputs(
-                finish, z, product.result_dtype, with_slope=len(names) > 1, paired=True
+                finish, z, product.result_dtype, with_derivative=len(names) > 1, paired=True
             )
             for name, value in zip(names, found, strict=True):
                 block.store(self.smem[name].at[panel], value)
@@ -215,9 +215,9 @@ class _Block:
         """Blocks take turns at the tiles of pixels."""
         number, panel = block.unravel(step, (0, self.panels))
         image, pixels = block.unravel(
-            self.walk + number * self.tile.walks, (0, self.plan.tiles("p"))
+            self.split + number * self.tile.splits, (0, self.plan.tiles("p"))
         )
-        own = {"image": self.set * self.product.images + image, "p": pixels}
+        own = {"image": self.weight_index * self.product.images + image, "p": pixels}
         return {self.product.summed: panel} | own | self.channels
 
     def window(self, axis: str, place: Place) -> Any:
@@ -235,12 +235,14 @@ class _Block:
     def fetch(self, name: str, factor: Factor, place: Place, slot: Any, barrier: Any) -> None:
         window = [self.window(axis, place) for axis in factor.axes]
         if self.product.is_converted(factor):
-            for own in [name, *["gate"] * factor.gated]:
+            for own in [name, *["saved"] * factor.has_saved]:
                 block.fetch(
                     self.gmem[own].at[place["image"], *window], self.smem[own].at[slot], barrier
                 )
             return
         for term in range(factor.terms):
-            matrix = place["image"] if "p" in factor.axes else self.set * factor.terms + term
+            matrix = (
+                place["image"] if "p" in factor.axes else self.weight_index * factor.terms + term
+            )
             smem = self.smem[f"{name}_terms"].at[slot, term]
             block.fetch(self.gmem[name].at[matrix, *window], smem, barrier)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jkernels._backends.gpu.device import MAX_PARTIALS, MULTIPROCESSORS, SHARED_BYTES, THREADS
+from jkernels._core.geometry import cdiv
 
 PANEL = 64  # 16-bit elements in the 128-byte rows that the tensor cores read
 
@@ -24,17 +25,17 @@ STEP_CYCLES = 600  # a guess at what a block waits in a step, which its neighbou
 class Factor(NamedTuple):
     axes: str  # rows and columns, as stored
     terms: int  # how many 16-bit matrices add up to it
-    gated: bool = False
+    has_saved: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """`result = left @ right`, for each image of each set. `left` has the result's rows."""
+    """`result = left @ right`, for each image. `left` has the result's rows."""
 
     left: Factor
     right: Factor
     result: str
-    sets: int
+    weight_batch: int
     images: int
     pixels: int
     inputs: int
@@ -76,14 +77,14 @@ class Product:
         rows, columns = map(self.size, factor.axes)
         is_ragged = rows % 8 > 0 or columns % PANEL > 0
         is_summed = self.sums_bias and factor == self.right
-        needs_work = factor.gated or is_summed or self.dtype != self.term_dtype
+        needs_work = factor.has_saved or is_summed or self.dtype != self.term_dtype
         return "p" in factor.axes and (is_ragged or needs_work)
 
 
 class Tile(NamedTuple):
     rows: int
     columns: int
-    walks: int = 1  # blocks that share out the pixels
+    splits: int = 1  # blocks that divide the pixels among them
     stages: int = 2
     resident: bool = False  # whether a block fetches its weights only once
 
@@ -100,11 +101,11 @@ class Plan:
         return tuple(map(self.extent, factor.axes))
 
     def tiles(self, axis: str) -> int:
-        return -(-self.product.size(axis) // self.extent(axis))
+        return cdiv(self.product.size(axis), self.extent(axis))
 
     @property
     def places(self) -> int:
-        """Tiles of pixels in a set."""
+        """Tiles of pixels for one index of the weight batch."""
         return self.product.images * self.tiles("p")
 
     @property
@@ -113,7 +114,7 @@ class Plan:
 
     @property
     def grid(self) -> tuple[int, ...]:
-        return self.product.sets, self.tile.walks, *map(self.tiles, self.channel_axes)
+        return self.product.weight_batch, self.tile.splits, *map(self.tiles, self.channel_axes)
 
     def is_resident(self, factor: Factor) -> bool:
         return self.tile.resident and "p" not in factor.axes
@@ -125,7 +126,7 @@ class Plan:
         """Of one slot."""
         product, elements = self.product, math.prod(self.shape(factor))
         if product.is_converted(factor):
-            return elements * product.dtype.itemsize * (1 + factor.gated)
+            return elements * product.dtype.itemsize * (1 + factor.has_saved)
         return elements * 2 * factor.terms
 
     @property
@@ -147,29 +148,29 @@ class Plan:
 
 
 @functools.lru_cache(maxsize=1024)
-def choose(product: Product) -> Plan:
+def ranked(product: Product) -> list[Tile]:
     most = THREADS * (64 if product.rounds_each_step else 128)  # sums in registers
     options = itertools.product((64, 128), (64, 128, 192, 256), (1,), (3, 2, 1), (True, False))
     plans = [Plan(product, Tile(*option)) for option in options if math.prod(option[:2]) <= most]
     fitting = [plan for plan in plans if plan.shared_bytes <= SHARED_BYTES]
-    return min(map(_filling_the_card, fitting), key=_cycles)
+    return [plan.tile for plan in sorted(map(_filling_the_card, fitting), key=_cycles)]
 
 
 def _filling_the_card(plan: Plan) -> Plan:
-    """With as many walks as are resident at once, unless their partial sums of dw are too large."""
+    """With as many splits as are resident at once, unless dw's partial sums are too large."""
     product = plan.product
-    walks = MULTIPROCESSORS * plan.resident_blocks // math.prod(plan.grid)
+    splits = MULTIPROCESSORS * plan.resident_blocks // math.prod(plan.grid)
     if product.summed == "p":
         pixel = (product.inputs + product.outputs) * product.dtype.itemsize
         partial = 4 * (product.inputs + 1) * product.outputs
-        walks = min(walks, int(MAX_PARTIALS * product.images * product.pixels * pixel / partial))
-    return Plan(product, plan.tile._replace(walks=min(max(walks, 1), plan.places)))
+        splits = min(splits, int(MAX_PARTIALS * product.images * product.pixels * pixel / partial))
+    return Plan(product, plan.tile._replace(splits=min(max(splits, 1), plan.places)))
 
 
 def _cycles(plan: Plan) -> float:
     """Of the busiest multiprocessor, by counting. No timing has checked it."""
     product, tile = plan.product, plan.tile
-    blocks, places = -(-math.prod(plan.grid) // MULTIPROCESSORS), -(-plan.places // tile.walks)
+    blocks, places = cdiv(math.prod(plan.grid), MULTIPROCESSORS), cdiv(plan.places, tile.splits)
     steps, sent = (
         (places, 1) if product.summed == "p" else (places * plan.tiles(product.summed), places)
     )

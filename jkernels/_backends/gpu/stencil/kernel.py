@@ -1,9 +1,10 @@
 """The program of one block of the depthwise stencil, in Pallas Mosaic GPU.
 
 One kernel serves the forward pass and the backward pass, which gets dx, dw and dbias from a single
-read of dy, the gate and x. At each step a block brings a tile and its halo into shared memory, adds
-up the products, and sends the result back. A kernel too large for the registers is taken in chunks,
-less those that only meet padding. 3x3 is bound by memory, and 7x7 and up by instruction issue.
+read of dy, the saved array and x. At each step a block brings a tile and its halo into shared
+memory, adds up the products, and sends the result back. A kernel too large for the registers is
+taken in chunks, less those that only read padding. 3x3 is bound by memory, and 7x7 and up by
+instruction issue.
 """
 
 import functools
@@ -25,9 +26,9 @@ from jkernels._backends.gpu.stencil.sums import Sums, Targets
 from jkernels._backends.gpu.stencil.tile import Plan
 from jkernels._backends.gpu.transport import Window
 
-SOURCES = ("source", "gate")
-FETCHED = (*SOURCES, "partner")
-RESULTS = ("target", "slope")
+SOURCES = ("source", "saved")
+FETCHED = (*SOURCES, "x")
+RESULTS = ("target", "derivative")
 
 
 class _Step(NamedTuple):
@@ -50,14 +51,16 @@ class Program:
     ) -> None:
         self.plan, self.work, self.tile, self.sums = plan, plan.work, plan.tile, sums
         self.margins, self.gmem, self.smem = margins, gmem, smem
-        self.set, self.walk, self.chunk, self.channel_block = place
+        self.weight_index, self.split, self.chunk, self.channel_block = place
         self.results = [name for name in RESULTS if name in gmem]
         width = plan.tile.channels * plan.work.multiplier
         self.weight_columns = pl.ds(self.channel_block * width, width)
 
     def run(self) -> None:
         if "bias" in self.gmem:
-            self.fetch_weights("bias", self.set, self.smem["bias"], self.smem["weights_ready"])
+            self.fetch_weights(
+                "bias", self.weight_index, self.smem["bias"], self.smem["weights_ready"]
+            )
         if self.plan.walks_chunks:
             self.walk_chunks()
         else:
@@ -66,18 +69,20 @@ class Program:
 
     def walk_places(self) -> None:
         """Blocks take turns at the places, so that neighbours find each other's halo in cache."""
-        plan, work, walks = self.plan, self.work, self.plan.grid[1]
+        plan, work, splits = self.plan, self.work, self.plan.grid[1]
         chunk = block.unravel(self.chunk, [s.chunks for s in plan.spans])
-        count = lax.div(plan.places + walks - 1 - self.walk, np.int32(walks))
+        count = lax.div(plan.places + splits - 1 - self.split, np.int32(splits))
         if self.results:
             taps_smem = self.smem["taps"].at[0]
-            self.fetch_weights("taps", self.set * work.taps, taps_smem, self.smem["weights_ready"])
+            self.fetch_weights(
+                "taps", self.weight_index * work.taps, taps_smem, self.smem["weights_ready"]
+            )
 
         def step_at(number: Any) -> _Step:
-            images, rest = divmod(walks, plan.places // work.batch)
+            images, rest = divmod(splits, plan.places // work.batch)
             if rest:
-                return self.step(self.walk + number * walks, chunk)
-            first = self.step(self.walk, chunk)  # Only the image changes, which saves divisions.
+                return self.step(self.split + number * splits, chunk)
+            first = self.step(self.split, chunk)  # Only the image changes, which saves divisions.
             return first._replace(image=first.image + number * images)
 
         self.prime(count, step_at)
@@ -85,23 +90,23 @@ class Program:
         taps = self.sums.weights(taps_smem, plan.taps) if self.results else []
 
         def one_place(step: _Step, slot: jax.Array, dw: list[jax.Array]) -> list[jax.Array]:
-            ages, targets, dw = self.receive(step, slot), self.sums.start(bias), list(dw)
+            positions, targets, dw = self.receive(step, slot), self.sums.start(bias), list(dw)
             store = functools.partial(self.store, targets)
-            self.sums.add(self.tiles(slot), chunk, ages, taps, targets, dw, store)
+            self.sums.add(self.tiles(slot), chunk, positions, taps, targets, dw, store)
             return dw
 
-        rows = (plan.taps + work.sums_bias) * work.multiplier * work.correlates
+        rows = (plan.taps + work.sums_bias) * work.multiplier * work.computes_dw
         dw = self.loop(count, step_at, one_place, [self.sums.zero() for _ in range(rows)])
-        if work.correlates:
+        if work.computes_dw:
             self.sums.store_weights(self.smem["dw"], dw)
             plgpu.commit_smem()
-            partial = (self.set * walks + self.walk) * plan.chunks + self.chunk
+            partial = (self.weight_index * splits + self.split) * plan.chunks + self.chunk
             plgpu.copy_smem_to_gmem(
                 self.smem["dw"], self.gmem["dw"].at[partial, :, self.weight_columns]
             )
 
     def walk_chunks(self) -> None:
-        spans, place = self.plan.spans, self.step(self.walk, ())
+        spans, place = self.plan.spans, self.step(self.split, ())
         live = [_live_chunks(s, *tile) for s, tile in zip(spans, place.tiles, strict=True)]
         counts = [jnp.maximum(end - first, 0) for first, end in live]
 
@@ -114,9 +119,11 @@ class Program:
             return place._replace(chunk=[i + r[0] for i, r in zip(index, live, strict=True)])
 
         def one_chunk(step: _Step, slot: jax.Array, targets: Targets) -> Targets:
-            ages, targets = self.receive(step, slot), dict(targets)
+            positions, targets = self.receive(step, slot), dict(targets)
             taps = self.sums.weights(self.smem["taps"].at[slot], self.plan.taps)
-            self.sums.add(self.tiles(slot), step.chunk, ages, taps, targets, [], lambda *_: None)
+            self.sums.add(
+                self.tiles(slot), step.chunk, positions, taps, targets, [], lambda *_: None
+            )
             return targets
 
         self.prime(math.prod(counts), step_at)
@@ -129,7 +136,7 @@ class Program:
         counts = [n for s in self.plan.spans for n in (s.tiles // s.phases, s.phases)]
         image, *at = block.unravel(place, [self.work.batch, *counts])
         tiles = list(zip(at[::2], at[1::2], strict=True))
-        return _Step(self.set * self.work.batch + image, tiles, chunk)
+        return _Step(self.weight_index * self.work.batch + image, tiles, chunk)
 
     def bias(self) -> list[Any]:
         """Waits for the weights that are fetched once."""
@@ -137,7 +144,7 @@ class Program:
             plgpu.barrier_wait(self.smem["weights_ready"])
         if "bias" in self.smem:
             return self.sums.weights(self.smem["bias"], 1)
-        return [None] * self.plan.target.members
+        return [None] * self.plan.target.per_group
 
     def prime(self, count: Any, step_at: Callable[[Any], _Step]) -> None:
         for slot in range(self.tile.stages):
@@ -164,7 +171,7 @@ class Program:
         return lax.fori_loop(np.int32(0), count, one_step, carry)
 
     def is_live(self, step: _Step) -> list[jax.Array]:
-        """The conditions for a block's one chunk to meet more than padding at this place."""
+        """The conditions for a block's one chunk to read more than padding at this place."""
         conditions = []
         for s, tile, chunk in zip(self.plan.spans, step.tiles, step.chunk, strict=True):
             if s.chunks > 1 and not self.plan.walks_chunks:
@@ -173,7 +180,7 @@ class Program:
         return conditions
 
     def request(self, number: Any, slot: Any, count: Any, step_at: Callable[[Any], _Step]) -> None:
-        """Starts the engine's copies for a step, if there is such a step."""
+        """Starts the TMA copies for a step, if there is such a step."""
         if "step_ready" not in self.smem:
             return
         step, ready = step_at(number), self.smem["step_ready"].at[slot]
@@ -181,23 +188,25 @@ class Program:
         @pl.when(block.every([jnp.less(number, count), *self.is_live(step)]))
         def _() -> None:
             if self.plan.walks_chunks:
-                row = self.set
+                row = self.weight_index
                 for s, chunk in zip(self.plan.spans, step.chunk, strict=True):
-                    row = row * s.walk.taps + chunk * s.taps
+                    row = row * s.axis.taps + chunk * s.taps
                 self.fetch_weights("taps", row, self.smem["taps"].at[slot], ready)
-            for name, smem in self.tiles(slot).items() if self.work.uses_engine else ():
+            for name, smem in self.tiles(slot).items() if self.work.uses_tma else ():
                 for origin, destination in self.boxes(name, smem, step):
                     block.fetch(origin, destination, ready)
 
     def receive(self, step: _Step, slot: jax.Array) -> dict[int, jax.Array]:
-        """Makes a step's tiles readable, and the results' tiles writable. Returns its ages."""
-        ages = {}
+        """Makes a step's tiles readable, and the results' tiles writable. Returns its positions."""
+        positions = {}
         if self.work.packed:
-            across, name = self.plan.spans[2], "source" if self.work.backward else "target"
+            w_span, name = self.plan.spans[2], "source" if self.work.backward else "target"
             first = self.starts(name, step)[2] + self.margins[2]
-            length = across.halo if self.work.backward else across.targets
-            ages = self.sums.ages(self.gmem["ages"].at[step.image, pl.ds(first, length)])
-        if not self.work.uses_engine:
+            length = w_span.halo if self.work.backward else w_span.targets
+            positions = self.sums.positions(
+                self.gmem["positions"].at[step.image, pl.ds(first, length)]
+            )
+        if not self.work.uses_tma:
             for smem in self.tiles(0).values():
                 transport.clear(smem, self.sums.interpreted)
             plgpu.commit_smem()
@@ -206,9 +215,9 @@ class Program:
             plgpu.commit_smem()
         if "step_ready" in self.smem:
             plgpu.barrier_wait(self.smem["step_ready"].at[slot])
-        if self.work.uses_engine and self.results and not self.plan.walks_chunks:
+        if self.work.uses_tma and self.results and not self.plan.walks_chunks:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        return ages
+        return positions
 
     def store(self, targets: Targets, *line: int) -> None:
         if self.results:
@@ -216,7 +225,7 @@ class Program:
 
     def send(self, step: _Step) -> None:
         for name in self.results:
-            if self.work.uses_engine:
+            if self.work.uses_tma:
                 for destination, origin in self.boxes(name, self.smem[name], step):
                     plgpu.copy_smem_to_gmem(origin, destination)
             else:
@@ -224,7 +233,7 @@ class Program:
 
     def boxes(self, name: str, smem: Any, step: _Step) -> Iterator[tuple[Any, Any]]:
         gmem, windows = self.gmem[name].at[step.image], self.windows(name, step)
-        return transport.engine_copies(gmem, smem, windows, self.plan.axes_apart)
+        return transport.tma_copies(gmem, smem, windows, self.plan.axes_apart)
 
     def by_threads(self, name: str, smem: Any, step: _Step) -> None:
         transport.by_threads(
@@ -247,7 +256,7 @@ class Program:
 
     def windows(self, name: str, step: _Step) -> list[Window]:
         plan, is_source = self.plan, name in SOURCES
-        is_padded = is_source and self.sums.interpreted and self.work.uses_engine
+        is_padded = is_source and self.sums.interpreted and self.work.uses_tma
         found = [
             Window(start + margin * is_padded, s.reach if is_source else s.targets, s.gap)
             for s, start, margin in zip(
@@ -255,12 +264,12 @@ class Program:
             )
         ]
         first, size = self.channel_block * self.tile.channels, self.tile.channels
-        if not self.work.uses_engine:
+        if not self.work.uses_tma:
             share = overlap.Share.of(plan)
             first = share.first(self.channel_block)
             size = share.first(self.channel_block + 1) - first
-        members = (plan.source if is_source else plan.target).members
-        return [*found, Window(first * members, size * members)]
+        per_group = (plan.source if is_source else plan.target).per_group
+        return [*found, Window(first * per_group, size * per_group)]
 
     def fetch_weights(self, name: str, row: Any, smem: Any, barrier: Any) -> None:
         rows = pl.ds(row, smem.shape[0])
@@ -273,9 +282,9 @@ def _live_chunks(s: Span, band: jax.Array, phase: jax.Array) -> tuple[Any, Any]:
         return np.int32(0), np.int32(1)
     start, length, shift = s.first_source(band, phase, 0), (s.reach - 1) * s.gap + 1, abs(s.shift)
     if s.shift < 0:
-        start = s.walk.sources - start - length
+        start = s.axis.size - start - length
     first, end = (
         lax.div(jnp.maximum(edge - start + shift - 1, 0), np.int32(shift))
-        for edge in (1 - length, s.walk.sources)
+        for edge in (1 - length, s.axis.size)
     )
     return first, jnp.minimum(end, s.chunks)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-from jkernels._geometry import Axis
+from jkernels._core.geometry import Axis, cdiv, round_up
 
 
 class Product(NamedTuple):
@@ -13,48 +13,27 @@ class Product(NamedTuple):
     tap: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Walk:
-    """Tap k of target t reads source `(t * stride + k * step - pad) / spread`, if that is whole."""
+def dilation_phases(a: Axis) -> int:
+    """Into how many undilated convolutions the dilation splits this axis."""
+    splits = a.stride == a.input_dilation == 1 and min(a.size, a.out_size, a.taps) > 1
+    return a.dilation if splits else 1
 
-    sources: int
-    targets: int
-    taps: int
-    stride: int
-    spread: int
-    step: int
-    pad: int
 
-    @classmethod
-    def forward(cls, a: Axis) -> "Walk":
-        return cls(a.size, a.out_size, a.taps, a.stride, 1, a.dilation, a.low)
-
-    @classmethod
-    def backward(cls, a: Axis) -> "Walk":
-        return cls(a.out_size, a.size, a.taps, 1, a.stride, -a.dilation, -a.low)
-
-    @property
-    def phases(self) -> int:
-        """Into how many undilated convolutions the dilation splits this axis."""
-        splits = self.stride == self.spread == 1 and min(self.sources, self.targets, self.taps) > 1
-        return abs(self.step) if splits else 1
-
-    @property
-    def whole_taps(self) -> list[int]:
-        """In a backward walk, the taps through which every source reaches a target."""
-        room = self.targets - (self.sources - 1) * self.spread
-        return [k for k in range(self.taps) if 0 <= self.pad - k * self.step < room]
+def whole_taps(a: Axis) -> list[int]:
+    """From dy to dx, the taps through which every source reaches a target."""
+    room = a.out_size - (a.size - 1) * a.input_dilation
+    return [k for k in range(a.taps) if 0 <= -a.position(0, k) < room]
 
 
 @dataclasses.dataclass(frozen=True)
 class Span:
     """A tile has `teams` runs of `run` targets, `gap` apart. A chunk has `taps` of the taps.
 
-    The walk's spread divides `run`, and `taps * step` too if there are several chunks. `gap` is 1
-    or the walk's number of phases.
+    The input dilation divides `run`, and `taps * dilation` too if there are several chunks. `gap`
+    is 1 or the number of the dilation's phases.
     """
 
-    walk: Walk
+    axis: Axis
     run: int
     teams: int
     taps: int
@@ -67,31 +46,31 @@ class Span:
     @property
     def live_run(self) -> int:
         """The targets of a run that lie inside the array, and enough for one product."""
-        return min(self.run, max(-(-self.walk.targets // self.gap), self.walk.spread))
+        return min(self.run, max(cdiv(self.axis.out_size, self.gap), self.axis.input_dilation))
 
     @property
     def phases(self) -> int:
         """Those that have a target."""
-        return min(self.gap, self.walk.targets)
+        return min(self.gap, self.axis.out_size)
 
     @functools.cached_property
     def tiles(self) -> int:
         """Numbered with the phase varying fastest."""
-        return self.phases * -(-self.walk.targets // (self.gap * self.targets))
+        return self.phases * cdiv(self.axis.out_size, self.gap * self.targets)
 
     @functools.cached_property
     def chunks(self) -> int:
-        return -(-self.walk.taps // self.taps)
+        return cdiv(self.axis.taps, self.taps)
 
     @functools.cached_property
     def period(self) -> int:
         """The sources from one team to the next."""
-        return self.run * self.walk.stride // self.walk.spread
+        return self.run * self.axis.stride // self.axis.input_dilation
 
     @property
     def shift(self) -> int:
         """The sources from one chunk to the next."""
-        return self.taps * self.walk.step // self.walk.spread
+        return self.taps * self.axis.tap_step // self.axis.input_dilation
 
     def first_target(self, band: Any, phase: Any) -> Any:
         return band * (self.targets * self.gap) + phase
@@ -126,24 +105,24 @@ class Span:
 
     @functools.cached_property
     def halo(self) -> int:
-        """The reach, rounded up to what can be fetched and dealt out to the teams."""
+        """The reach, rounded up to what can be fetched and divided among the teams."""
         if self.teams > 1:
-            return -(-self.reach // self.period) * self.period
-        is_misread = self.walk.sources == 1 and self.source_range != (0, 0)  # See block.fetch.
+            return round_up(self.reach, self.period)
+        is_misread = self.axis.size == 1 and self.source_range != (0, 0)  # See block.fetch.
         return max(self.reach, 1 + is_misread)
 
     @functools.cached_property
     def _absolute(self) -> list[Product]:
-        """The first run's products, less those that only meet padding in every other run too."""
-        walk, found = self.walk, []
+        """The first run's products, less those that only read padding in every other run too."""
+        axis, found = self.axis, []
         for target in range(self.live_run):
             for tap in range(self.taps):
-                at = target * self.gap * walk.stride + tap * walk.step - walk.pad
-                if at % walk.spread == 0:
-                    found.append(Product(at // walk.spread, target, tap))
+                at = axis.position(target * self.gap, tap)
+                if at % axis.input_dilation == 0:
+                    found.append(Product(at // axis.input_dilation, target, tap))
         runs = self.tiles // self.phases * self.teams
         furthest = (runs - 1) * self.period * self.gap + self.phases - 1
-        needed = [p for p in found if self.chunks > 1 or -furthest <= p.source < walk.sources]
+        needed = [p for p in found if self.chunks > 1 or -furthest <= p.source < axis.size]
         return sorted(needed or found[:1])
 
 

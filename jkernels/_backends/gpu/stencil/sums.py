@@ -12,19 +12,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jkernels._activation import Epilogue
 from jkernels._backends.gpu import block, epilogue
-from jkernels._backends.gpu.stencil.span import Product
+from jkernels._backends.gpu.stencil.span import Product, whole_taps
 from jkernels._backends.gpu.stencil.tile import Plan
+from jkernels._core.epilogue import Nonlinearity
 
-Spot = tuple[int, ...]  # plane, row, column of a thread's, and member of a channel's
-Targets = dict[Spot, Any]
+Index = tuple[int, ...]  # plane, row, column of a thread's, and index in a channel's multiplier
+Targets = dict[Index, Any]
 
 
 class Sums:
-    """Values are (teams, channels). Weights are listed by tap, and within a tap by member."""
+    """Values are (teams, channels). Weights are listed by tap, and then by multiplier index."""
 
-    def __init__(self, plan: Plan, finish: Epilogue, interpreted: bool) -> None:
+    def __init__(self, plan: Plan, finish: Nonlinearity, interpreted: bool) -> None:
         self.plan, self.epilogue, self.interpreted = plan, finish, interpreted
         self.shape = plan.tile.teams, plan.tile.channels
         threads = plan.tile.teams, plan.tile.channels // plan.tile.vec
@@ -35,130 +35,134 @@ class Sums:
 
     def weights(self, smem: Any, taps: int) -> list[jax.Array]:
         rows = (block.load(row, self.layout.reduce(0)) for row in self._rows(smem, taps))
-        return [block.spread(r.astype(jnp.float32), 1, self.shape, self.layout) for r in rows]
+        return [block.broadcast(r.astype(jnp.float32), 1, self.shape, self.layout) for r in rows]
 
     def store_weights(self, smem: Any, sums: Sequence[jax.Array]) -> None:
         rows = self._rows(smem, len(sums) // self.plan.work.multiplier)
         for row, value in zip(rows, sums, strict=True):
             block.store(row, value.sum(0))
 
-    def ages(self, line: Any) -> dict[int, jax.Array]:
+    def positions(self, line: Any) -> dict[int, jax.Array]:
         """By column of y or dy, from a line that starts at the tile's first."""
-        across, found = self.plan.spans[2], {}
-        step = across.period if self.plan.work.backward else across.run
-        for column in sorted({self._y_column(product) for product in across.products}):
-            ages = block.comb(line, self._teeth(column, step), interpreted=self.interpreted)
-            ages = block.load(ages, self.layout.reduce(1))
-            found[column] = block.spread(ages, 0, self.shape, self.layout)
+        w_span, found = self.plan.spans[2], {}
+        step = w_span.period if self.plan.work.backward else w_span.run
+        for column in sorted({self._y_column(product) for product in w_span.products}):
+            positions = block.strided_view(
+                line, self._slices(column, step), interpreted=self.interpreted
+            )
+            positions = block.load(positions, self.layout.reduce(1))
+            found[column] = block.broadcast(positions, 0, self.shape, self.layout)
         return found
 
     def start(self, bias: Sequence[Any]) -> Targets:
-        """Each target's sum begins as its member's bias."""
+        """Each target's sum begins as its channel's bias."""
         runs = (range(s.live_run) for s in self.plan.spans)
-        return {spot: bias[spot[3]] for spot in itertools.product(*runs, range(len(bias)))}
+        return {index: bias[index[3]] for index in itertools.product(*runs, range(len(bias)))}
 
     def add(
         self,
         tiles: block.Refs,
         chunk: Sequence[Any],
-        ages: dict[int, jax.Array],
+        positions: dict[int, jax.Array],
         taps: Sequence[jax.Array],
         targets: Targets,
         dw: list[jax.Array],
         row_is_done: Callable[[int, int], None],
     ) -> None:
         """Adds one chunk's products to `targets` and to `dw`, which ends with dbias if wanted."""
-        work, (deep, down, across) = self.plan.work, self.plan.spans
-        members = [
+        work, (d_span, h_span, w_span) = self.plan.work, self.plan.spans
+        channels = [
             Product(j * work.backward, j * (not work.backward), j) for j in range(work.multiplier)
         ]
-        lines = [(p, r) for r in down.products for p in deep.products]
+        lines = [(p, r) for r in h_span.products for p in d_span.products]
         last_line = {(p.target, r.target): (p, r) for p, r in lines}
-        bias_tap = work.sums_bias and tuple(s.walk.whole_taps[0] % s.taps for s in self.plan.spans)
-        sources: dict[Spot, jax.Array] = {}
-        partners: dict[Spot, jax.Array] = {}
+        bias_tap = work.sums_bias and tuple(whole_taps(s.axis)[0] % s.taps for s in self.plan.spans)
+        sources: dict[Index, jax.Array] = {}
+        inputs: dict[Index, jax.Array] = {}
         for plane, row in lines:
-            for col, member in itertools.product(across.products, members):
-                source, target, (*at, _) = zip(plane, row, col, member, strict=True)
-                tap = (plane.tap * down.taps + row.tap) * across.taps + col.tap
-                weight = tap * work.multiplier + member.tap
-                counts = self._counts(at, chunk, ages.get(self._y_column(col)))
+            for col, channel in itertools.product(w_span.products, channels):
+                source, target, (*at, _) = zip(plane, row, col, channel, strict=True)
+                tap = (plane.tap * h_span.taps + row.tap) * w_span.taps + col.tap
+                weight = tap * work.multiplier + channel.tap
+                mask = self._mask(at, chunk, positions.get(self._y_column(col)))
                 if source not in sources:
                     sources[source] = self._source(tiles, source)
                 value = sources[source]
                 if taps:
-                    targets[target] = _add(targets[target], lax.mul(value, taps[weight]), counts)
-                if work.correlates:
-                    if target not in partners:
-                        partner = self._of_target(tiles["partner"], target)
-                        partners[target] = block.load(partner, self.layout).astype(jnp.float32)
-                    dw[weight] = _add(dw[weight], lax.mul(value, partners[target]), counts)
+                    targets[target] = _add(targets[target], lax.mul(value, taps[weight]), mask)
+                if work.computes_dw:
+                    if target not in inputs:
+                        x = self._of_target(tiles["x"], target)
+                        inputs[target] = block.load(x, self.layout).astype(jnp.float32)
+                    dw[weight] = _add(dw[weight], lax.mul(value, inputs[target]), mask)
                 if tuple(at) == bias_tap:
-                    dw[member.tap - work.multiplier] += value
+                    dw[channel.tap - work.multiplier] += value
             if last_line[plane.target, row.target] == (plane, row):
                 row_is_done(plane.target, row.target)
-        for line in itertools.product(range(deep.run), range(down.run)):
+        for line in itertools.product(range(d_span.run), range(h_span.run)):
             if line not in last_line:
                 row_is_done(*line)
 
     def store(self, results: Sequence[Any], targets: Targets, *line: int) -> None:
-        """Applies the epilogue to the targets whose spots begin with `line`."""
-        for spot, z in targets.items():
-            if spot[: len(line)] == line:
+        """Applies the epilogue to the targets whose indices begin with `line`."""
+        for index, z in targets.items():
+            if index[: len(line)] == line:
                 values = epilogue.outputs(
-                    Epilogue() if self.plan.work.backward else self.epilogue,
+                    Nonlinearity() if self.plan.work.backward else self.epilogue,
                     self.zero() if z is None else z,
                     results[0].dtype,
-                    with_slope=len(results) > 1,
+                    with_derivative=len(results) > 1,
                     paired=self.plan.tile.vec > 1,
                 )
                 for result, value in zip(results, values, strict=True):
-                    block.store(self._of_target(result, spot), value)
+                    block.store(self._of_target(result, index), value)
 
-    def _counts(self, tap: Sequence[int], chunk: Sequence[Any], age: jax.Array | None) -> Any:
-        """Whether a product counts, or None if it always does. A weight of 0 would pass a NaN."""
+    def _mask(self, tap: Sequence[int], chunk: Sequence[Any], position: jax.Array | None) -> Any:
+        """Where a product is added, or None for everywhere. A weight of 0 would pass a NaN."""
         spans = self.plan.spans
         conditions = [
             index < s.chunks - 1
             for s, own, index in zip(spans, tap, chunk, strict=True)
-            if (s.chunks - 1) * s.taps + own >= s.walk.taps
+            if (s.chunks - 1) * s.taps + own >= s.axis.taps
         ]
-        if age is not None:
-            walk, first = spans[2].walk, chunk[2] * spans[2].taps if spans[2].chunks > 1 else 0
-            conditions.append(age >= (walk.taps - 1 - tap[2] - first) * abs(walk.step))
+        if position is not None:
+            axis, first = spans[2].axis, chunk[2] * spans[2].taps if spans[2].chunks > 1 else 0
+            conditions.append(position >= (axis.taps - 1 - tap[2] - first) * axis.dilation)
         return block.every(conditions) if conditions else None
 
     def _y_column(self, product: Product) -> int:
         return product.source if self.plan.work.backward else product.target
 
-    def _source(self, tiles: block.Refs, spot: Spot) -> jax.Array:
+    def _source(self, tiles: block.Refs, index: Index) -> jax.Array:
         def load(name: str) -> jax.Array:
-            step, members = self.plan.spans[2].period, self.plan.source.members
-            return block.load(self._comb(tiles[name], spot, step, members), self.layout)
+            step, per_group = self.plan.spans[2].period, self.plan.source.per_group
+            return block.load(self._strided_view(tiles[name], index, step, per_group), self.layout)
 
-        if "gate" in tiles:
-            return self.epilogue.gated(load("gate"), load("source"))
+        if "saved" in tiles:
+            return self.epilogue.times_derivative(load("saved"), load("source"))
         return load("source").astype(jnp.float32)
 
-    def _of_target(self, tile: Any, spot: Spot) -> Any:
-        return self._comb(tile, spot, self.plan.tile.cols, self.plan.target.members)
+    def _of_target(self, tile: Any, index: Index) -> Any:
+        return self._strided_view(tile, index, self.plan.tile.cols, self.plan.target.per_group)
 
-    def _comb(self, tile: Any, spot: Spot, step: int, members: int) -> Any:
-        teeth = self._teeth(spot[2], step), (spot[3], self.shape[1], members)
-        return block.comb(tile.at[spot[:2]], *teeth, interpreted=self.interpreted)
+    def _strided_view(self, tile: Any, index: Index, step: int, per_group: int) -> Any:
+        slices = self._slices(index[2], step), (index[3], self.shape[1], per_group)
+        return block.strided_view(tile.at[index[:2]], *slices, interpreted=self.interpreted)
 
-    def _teeth(self, column: int, step: int) -> tuple[int, int, int]:
+    def _slices(self, column: int, step: int) -> tuple[int, int, int]:
         """The same column of each team."""
         return column, self.shape[0], step if self.shape[0] > 1 else 1
 
     def _rows(self, smem: Any, taps: int) -> list[Any]:
-        members = self.plan.work.multiplier
+        per_group = self.plan.work.multiplier
         return [
-            block.comb(smem.at[tap], (member, self.shape[1], members), interpreted=self.interpreted)
-            for tap, member in itertools.product(range(taps), range(members))
+            block.strided_view(
+                smem.at[tap], (channel, self.shape[1], per_group), interpreted=self.interpreted
+            )
+            for tap, channel in itertools.product(range(taps), range(per_group))
         ]
 
 
-def _add(total: jax.Array | None, term: jax.Array, counts: Any) -> jax.Array:
+def _add(total: jax.Array | None, term: jax.Array, mask: Any) -> jax.Array:
     added = term if total is None else lax.add(total, term)
-    return added if counts is None else jnp.where(counts, added, 0 if total is None else total)
+    return added if mask is None else jnp.where(mask, added, 0 if total is None else total)

@@ -6,7 +6,8 @@ import math
 from typing import NamedTuple
 
 from jkernels._backends.gpu.device import THREADS
-from jkernels._backends.gpu.stencil.span import Span, Walk, span
+from jkernels._backends.gpu.stencil.span import Span, dilation_phases, span
+from jkernels._core.geometry import Axis, cdiv
 
 
 class Tile(NamedTuple):
@@ -29,8 +30,8 @@ class Tile(NamedTuple):
 class Pass:
     """One launch: a stencil from x to y, or from dy to dx."""
 
-    walks: tuple[Walk, ...]  # planes, rows and columns
-    sets: int
+    axes: tuple[Axis, ...]  # planes, rows and columns
+    weight_batch: int
     batch: int
     channels: int  # of x
     itemsize: int
@@ -39,38 +40,38 @@ class Pass:
     packed: bool = False
     backward: bool = False
     results: int = 1  # arrays shaped like the target that it writes
-    correlates: bool = False  # whether it also reads x and sums dw
-    gated: bool = False  # whether it multiplies dy by the epilogue's derivative
+    computes_dw: bool = False  # whether it also reads x and sums dw
+    has_saved: bool = False  # whether it multiplies dy by the epilogue's derivative
     sums_bias: bool = False
     measured: bool = False  # whether to keep to the kind of tile that has run on a card
 
     @property
     def taps(self) -> int:
-        return math.prod(walk.taps for walk in self.walks)
+        return math.prod(axis.taps for axis in self.axes)
 
     @property
-    def members(self) -> tuple[int, int]:
+    def per_group(self) -> tuple[int, int]:
         """The channels that the source and the target have for each of x's."""
         return (self.multiplier, 1) if self.backward else (1, self.multiplier)
 
     @property
-    def uses_engine(self) -> bool:
-        """Whether the copy engine can address a tile. Otherwise the threads move it."""
+    def uses_tma(self) -> bool:
+        """Whether TMA can address a tile. Otherwise the threads move it."""
         return not self.channels_first and self.channels * self.itemsize % 16 == 0
 
     @property
     def activation_bytes(self) -> int:
         """Of x and y."""
-        sources = math.prod(walk.sources for walk in self.walks) * self.members[0]
-        targets = math.prod(walk.targets for walk in self.walks) * self.members[1]
-        return self.sets * self.batch * self.channels * self.itemsize * (sources + targets)
+        sources = math.prod(axis.size for axis in self.axes) * self.per_group[0]
+        targets = math.prod(axis.out_size for axis in self.axes) * self.per_group[1]
+        return self.weight_batch * self.batch * self.channels * self.itemsize * (sources + targets)
 
 
 class Buffer(NamedTuple):
     """A tile of an activation in shared memory, channels last."""
 
     sizes: tuple[int, ...]
-    members: int
+    per_group: int
     pitch: int  # elements from one pixel to the next
 
     @property
@@ -92,11 +93,11 @@ class Plan:
 
     @functools.cached_property
     def spans(self) -> tuple[Span, ...]:
-        walks, tile = self.work.walks, self.tile
-        chunk = tile.chunk or [walk.taps for walk in walks]
-        runs, teams = (walks[0].spread, tile.rows, tile.cols), (1, 1, tile.teams)
-        gaps = (*(walk.phases if tile.phased else 1 for walk in walks[:2]), 1)
-        return tuple(map(span, walks, runs, teams, chunk, gaps))
+        axes, tile = self.work.axes, self.tile
+        chunk = tile.chunk or [axis.taps for axis in axes]
+        runs, teams = (axes[0].input_dilation, tile.rows, tile.cols), (1, 1, tile.teams)
+        gaps = (*(dilation_phases(axis) if tile.phased else 1 for axis in axes[:2]), 1)
+        return tuple(map(span, axes, runs, teams, chunk, gaps))
 
     @property
     def taps(self) -> int:
@@ -109,7 +110,7 @@ class Plan:
 
     @property
     def walks_chunks(self) -> bool:
-        return self.chunks > 1 and not self.work.correlates
+        return self.chunks > 1 and not self.work.computes_dw
 
     @property
     def places(self) -> int:
@@ -117,13 +118,13 @@ class Plan:
 
     @functools.cached_property
     def grid(self) -> tuple[int, ...]:
-        """Blocks along sets, walks, chunks and channels.
+        """Blocks along the weight batch, the places, chunks and channels.
 
-        Channels vary fastest, so that blocks which run together read the same stretch of memory.
+        Channels vary fastest, so that blocks which run together read adjacent memory.
         """
         steps, chunks = (1, 1) if self.walks_chunks else (self.tile.steps, self.chunks)
-        walks = -(-self.places // steps)
-        return self.work.sets, walks, chunks, -(-self.work.channels // self.tile.channels)
+        splits = cdiv(self.places, steps)
+        return self.work.weight_batch, splits, chunks, cdiv(self.work.channels, self.tile.channels)
 
     @functools.cached_property
     def source(self) -> Buffer:
@@ -132,16 +133,16 @@ class Plan:
         by_row = self.spans[1].gap > 1
         if self.tile.channels * self.work.itemsize < 128 and cols * (1 if by_row else rows) % 2:
             cols += self.spans[2].period
-        return self._buffer((planes, rows, cols), self.work.members[0])
+        return self._buffer((planes, rows, cols), self.work.per_group[0])
 
     @functools.cached_property
     def target(self) -> Buffer:
-        return self._buffer(tuple(s.targets for s in self.spans), self.work.members[1])
+        return self._buffer(tuple(s.targets for s in self.spans), self.work.per_group[1])
 
     @property
     def coverage(self) -> float:
         """The targets of all the tiles, over those of the array."""
-        spatial = math.prod(s.tiles * s.targets / s.walk.targets for s in self.spans)
+        spatial = math.prod(s.tiles * s.targets / s.axis.out_size for s in self.spans)
         return spatial * self.grid[-1] * self.tile.channels / self.work.channels
 
     @property
@@ -153,18 +154,18 @@ class Plan:
     def overruns(self) -> bool:
         """Whether a ragged tile would be stored over its neighbours.
 
-        Mosaic stores a box that is one stretch of memory with a plain copy, which knows nothing of
+        Mosaic stores a box that is contiguous with a plain copy, which knows nothing of
         the array's edges.
         """
-        work, members = self.work, self.target.members
-        sizes = [*(w.targets for w in work.walks), work.channels * members]
-        tile = [*self.target.sizes, self.tile.channels * members]
+        work, per_group = self.work, self.target.per_group
+        sizes = [*(w.out_size for w in work.axes), work.channels * per_group]
+        tile = [*self.target.sizes, self.tile.channels * per_group]
         box = [1] * self.axes_apart + tile[self.axes_apart :]
-        is_one_stretch = all(
+        is_contiguous = all(
             n == 1 or math.prod(box[a + 1 :]) == math.prod(sizes[a + 1 :])
             for a, n in enumerate(box)
         )
-        return work.uses_engine and work.results > 0 and is_one_stretch and self.coverage > 1
+        return work.uses_tma and work.results > 0 and is_contiguous and self.coverage > 1
 
     @property
     def shared_bytes(self) -> int:
@@ -172,16 +173,16 @@ class Plan:
         source, target = (b.elements * work.itemsize for b in (self.source, self.target))
         row = 4 * tile.channels * work.multiplier  # of weights, in float32 at most
         buffers = [
-            *[tile.stages * source] * (1 + work.gated),
-            *[tile.stages * target, (self.taps + 1) * row] * work.correlates,
+            *[tile.stages * source] * (1 + work.has_saved),
+            *[tile.stages * target, (self.taps + 1) * row] * work.computes_dw,
             *[target] * work.results,
             (self.taps + 3) * row * (tile.stages if self.walks_chunks else 1),
             4 * row,
         ]
         # Each is aligned. The rest is for barriers, and a reduction's scratch.
-        return 1024 * (sum(-(-size // 1024) for size in buffers) + 3)
+        return 1024 * (sum(cdiv(size, 1024) for size in buffers) + 3)
 
-    def _buffer(self, sizes: tuple[int, ...], members: int) -> Buffer:
+    def _buffer(self, sizes: tuple[int, ...], per_group: int) -> Buffer:
         # Threads that hold adjacent pixels miss each other's banks if the pitch in words is odd.
         spare = 4 // self.work.itemsize if self.work.channels_first else 0
-        return Buffer(sizes, members, (self.tile.channels + spare) * members)
+        return Buffer(sizes, per_group, (self.tile.channels + spare) * per_group)

@@ -1,14 +1,16 @@
 """The tiles that a pass could run with, and the choice among them."""
 
 import functools
+import heapq
 import itertools
 import math
 from collections.abc import Iterator
 
 from jkernels._backends.gpu.device import MAX_COPY_SIDE, MAX_PARTIALS, MULTIPROCESSORS, SHARED_BYTES
 from jkernels._backends.gpu.stencil import estimate
-from jkernels._backends.gpu.stencil.span import Walk
+from jkernels._backends.gpu.stencil.span import dilation_phases
 from jkernels._backends.gpu.stencil.tile import Pass, Plan, Tile
+from jkernels._core.geometry import Axis, cdiv, round_up
 
 # (channels, vec) by item size: the register layouts that have run on a card.
 LAYOUTS = {2: ((32, 1), (32, 2), (64, 2), (128, 4)), 4: ((32, 1),)}
@@ -19,7 +21,7 @@ MAX_CODE = 2000  # unrolled instructions: some five seconds of compiling
 MAX_CHUNK = 64  # taps
 
 # The (rows, cols, channels, vec) that were timed on a card, by (computes dw, taps, stride). The
-# estimate is good to about a tenth, so another shape must promise more than that.
+# estimate may be off by 15% either way, so another shape must promise more than both errors.
 MEASURED = {
     (False, 4, 1): [(1, 16, 128, 4)],
     (False, 9, 1): [
@@ -43,7 +45,7 @@ MEASURED = {
     (True, 31, 1): [(1, 32, 32, 1)],
     (True, 49, 1): [(4, 7, 32, 1), (7, 4, 32, 1)],
 }
-UNMEASURED_PENALTY = 1.15
+UNMEASURED_PENALTY = 1.35
 
 
 def exists(work: Pass) -> bool:
@@ -51,20 +53,26 @@ def exists(work: Pass) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def choose(work: Pass) -> Plan:
+def ranked(work: Pass) -> list[Tile]:
+    """The best few."""
+
     def cost(plan: Plan) -> float:
         doubt = 1 if _is_measured(plan) else UNMEASURED_PENALTY
         # No tile that was timed spent half its work on edges, so that is doubted too.
         return estimate.microseconds(plan) * doubt * max(plan.coverage / 2, 1)
 
-    return min(candidates(work), key=cost)
+    return [plan.tile for plan in heapq.nsmallest(8, candidates(work), key=cost)]
 
 
 def candidates(work: Pass) -> Iterator[Plan]:
-    down = work.walks[1]
+    h_axis = work.axes[1]
     # Even a sequence may need a second, empty row, to keep its tiles from overrunning.
-    all_rows = [n for n in range(down.spread, 9, down.spread) if n < down.targets + 2 * down.spread]
-    can_phase = not work.measured and any(walk.phases > 1 for walk in work.walks[:2])
+    all_rows = [
+        n
+        for n in range(h_axis.input_dilation, 9, h_axis.input_dilation)
+        if n < h_axis.out_size + 2 * h_axis.input_dilation
+    ]
+    can_phase = not work.measured and any(dilation_phases(axis) > 1 for axis in work.axes[:2])
     for (channels, vec), rows, chunk, phased in itertools.product(
         _layouts(work), all_rows, _chunks(work), (False, True)[: 1 + can_phase]
     ):
@@ -79,15 +87,15 @@ def candidates(work: Pass) -> Iterator[Plan]:
 
 
 def _is_measured(plan: Plan) -> bool:
-    work, across = plan.work, plan.work.walks[2]
-    tiles = MEASURED.get((work.correlates, work.taps, across.stride * across.spread), [])
+    work, w_axis = plan.work, plan.work.axes[2]
+    tiles = MEASURED.get((work.computes_dw, work.taps, w_axis.stride * w_axis.input_dilation), [])
     return work.measured and plan.tile[:4] in tiles
 
 
 def _layouts(work: Pass) -> list[tuple[int, int]]:
     # Past 5x5, taps for two channels take more registers than the saved loads are worth. A
     # multiplier's channels, and those that threads have transposed, allow no wider vectors.
-    is_sequence = work.walks[0].targets == work.walks[1].targets == 1
+    is_sequence = work.axes[0].out_size == work.axes[1].out_size == 1
     widest = 4 if is_sequence and not work.channels_first else 2 if work.taps <= 27 else 1
     layouts = [*LAYOUTS[work.itemsize], *(() if work.measured else WIDE_LAYOUTS)]
     return [
@@ -99,58 +107,59 @@ def _layouts(work: Pass) -> list[tuple[int, int]]:
 
 
 def _cols(work: Pass, teams: int) -> list[int]:
-    across, is_sequence = work.walks[2], work.walks[1].targets == 1
+    w_axis, is_sequence = work.axes[2], work.axes[1].out_size == 1
     found = {1, 2, 4, 7, *(16, 32) * is_sequence}
     if not work.measured:
-        whole = -(-across.targets // teams)
-        parts = {-(-whole // -(-whole // most)) for most in (5, 8, 14, 28, 56)}
-        found = {-(-n // across.spread) * across.spread for n in found | parts}
-    return sorted(n for n in found if n % across.spread == 0)
+        whole = cdiv(w_axis.out_size, teams)
+        parts = {cdiv(whole, cdiv(whole, most)) for most in (5, 8, 14, 28, 56)}
+        found = {round_up(n, w_axis.input_dilation) for n in found | parts}
+    return sorted(n for n in found if n % w_axis.input_dilation == 0)
 
 
 def _chunks(work: Pass) -> Iterator[tuple[int, ...] | None]:
-    """A chunk is a stretch of the flattened taps: it cuts one axis, and has later ones whole."""
+    """A chunk is a range of the flattened taps: it cuts one axis, and has later ones whole."""
     if work.taps <= MAX_CHUNK:
         yield None
-    has_one_role = not (work.results and work.correlates)
-    is_heavy = work.taps * work.multiplier > 27 or any(abs(w.step) > 1 for w in work.walks)
+    has_one_role = not (work.results and work.computes_dw)
+    is_heavy = work.taps * work.multiplier > 27 or any(w.dilation > 1 for w in work.axes)
     if work.measured or not (has_one_role and is_heavy):
         return
-    for axis, walk in enumerate(work.walks):
-        later = [w.taps for w in work.walks[axis + 1 :]]
+    for index, axis in enumerate(work.axes):
+        later = [w.taps for w in work.axes[index + 1 :]]
         for most in sorted(
             {1, *(limit // math.prod(later) for limit in (16, 32, MAX_CHUNK))} - {0}
         ):
-            taps = _whole_sources(walk, -(-walk.taps // -(-walk.taps // most)))
-            chunk = (*(_whole_sources(w, 1) for w in work.walks[:axis]), taps, *later)
+            taps = _whole_sources(axis, cdiv(axis.taps, cdiv(axis.taps, most)))
+            chunk = (*(_whole_sources(w, 1) for w in work.axes[:index]), taps, *later)
             if (
-                taps < walk.taps
-                and max(chunk[:axis], default=1) == 1
+                taps < axis.taps
+                and max(chunk[:index], default=1) == 1
                 and taps * math.prod(later) <= MAX_CHUNK
             ):
                 yield chunk
 
 
-def _whole_sources(walk: Walk, taps: int) -> int:
+def _whole_sources(axis: Axis, taps: int) -> int:
     """At least so many taps, such that each chunk has the same products."""
-    unit = walk.spread // math.gcd(walk.spread, walk.step)
-    return min(-(-taps // unit) * unit, walk.taps)
+    unit = axis.input_dilation // math.gcd(axis.input_dilation, axis.tap_step)
+    return min(round_up(taps, unit), axis.taps)
 
 
 def _scheduled(plan: Plan) -> Plan:
-    """Enough steps to repay loading the taps and adding up dw, while the grid fills the card."""
+    """Enough steps to pay for loading the taps and adding up dw, while the grid fills the card."""
     work, steps = plan.work, 1
     if not plan.walks_chunks:
-        most = (16 if work.taps > 25 else 8) if work.correlates else (4 if work.taps > 7 else 1)
+        most = (16 if work.taps > 25 else 8) if work.computes_dw else (4 if work.taps > 7 else 1)
         steps = max(min(most, math.prod(plan.grid) // (2 * MULTIPROCESSORS)), 1)
-    walks = -(-plan.places // steps)
-    if work.correlates:
+    splits = cdiv(plan.places, steps)
+    if work.computes_dw:
         sums = plan.chunks * (plan.taps + 1) * plan.grid[-1] * plan.tile.channels * work.multiplier
-        walks = min(
-            walks, max(int(MAX_PARTIALS * work.activation_bytes / (4 * work.sets * sums)), 1)
+        splits = min(
+            splits,
+            max(int(MAX_PARTIALS * work.activation_bytes / (4 * work.weight_batch * sums)), 1),
         )
-    single = Plan(work, plan.tile._replace(steps=-(-plan.places // walks)))
-    if work.uses_engine and (single.tile.steps > 1 or plan.walks_chunks):
+    single = Plan(work, plan.tile._replace(steps=cdiv(plan.places, splits)))
+    if work.uses_tma and (single.tile.steps > 1 or plan.walks_chunks):
         double = Plan(work, single.tile._replace(stages=2))
         if 2 * double.shared_bytes <= SHARED_BYTES:
             return double
@@ -158,5 +167,5 @@ def _scheduled(plan: Plan) -> Plan:
 
 
 def _fits_memory(plan: Plan) -> bool:
-    sides = (*plan.source.sizes, *plan.target.sizes) if plan.work.uses_engine else (1,)
+    sides = (*plan.source.sizes, *plan.target.sizes) if plan.work.uses_tma else (1,)
     return max(sides) <= MAX_COPY_SIDE and plan.shared_bytes <= SHARED_BYTES and not plan.overruns

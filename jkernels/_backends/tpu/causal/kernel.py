@@ -11,23 +11,24 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jkernels._activation import Epilogue
-from jkernels._backends.problem import Array, Problem
+from jkernels._backends.convolution import Problem
 from jkernels._backends.tpu import depthwise, launch
 from jkernels._backends.tpu.causal.plan import Tile
 from jkernels._backends.tpu.depthwise import BIAS, Sums
-from jkernels._backends.tpu.device import LANES, SUBLANES, cdiv, round_up
+from jkernels._backends.tpu.device import LANES, SUBLANES
 from jkernels._backends.tpu.launch import Refs
+from jkernels._core.epilogue import Nonlinearity
+from jkernels._core.geometry import cdiv, round_up
 
 
 def run(
     problem: Problem, backward: bool, tile: Tile, arrays: dict[str, Array], results: tuple[str, ...]
 ) -> dict[str, Array]:
     """`reach`, if given, is the longest lag that counts at each token."""
-    (axis,) = problem.spec.axes
+    (axis,) = problem.op.axes
     blocks, chunks = cdiv(axis.size, tile.tokens), tile.tokens // tile.chunk
     assert blocks == 1 or tile.images == 1
 
@@ -37,7 +38,7 @@ def run(
     tokens = pl.BlockSpec(
         (None, tile.images, tile.tokens, LANES), lambda s, c, n, t: (s, n, block(t), c)
     )
-    specs = dict.fromkeys(("source", "gate", "partner", "target", "slope"), tokens)
+    specs = dict.fromkeys(("source", "saved", "x", "target", "derivative"), tokens)
     if "reach" in arrays:
         arrays = arrays | {"reach": _by_chunk(arrays["reach"], blocks * chunks, tile.chunk)}
         specs["reach"] = pl.BlockSpec(
@@ -59,9 +60,9 @@ def run(
 
 def _by_chunk(reach: Array, chunks: int, size: int) -> Array:
     """A row of lanes for each chunk. As a column it would be padded to twice the bytes of x."""
-    sets, batch, length = reach.shape
+    weight_batch, batch, length = reach.shape
     reach = jnp.pad(reach, ((0, 0), (0, 0), (0, chunks * size - length)))
-    reach = reach.reshape(sets, batch, chunks, 1, size)
+    reach = reach.reshape(weight_batch, batch, chunks, 1, size)
     return jnp.pad(reach, (*[(0, 0)] * 4, (0, LANES - size)))
 
 
@@ -76,7 +77,7 @@ def _sequence(
     weights: Any,
     sums: Sums,
 ) -> Sums:
-    (axis,), (step,), staged = problem.spec.axes, tiles, refs["staged"]
+    (axis,), (step,), staged = problem.op.axes, tiles, refs["staged"]
     halo, shape = staged.shape[0] - tile.tokens, (tile.chunk, LANES)
     start = 0 if backward else halo
     if halo:
@@ -86,13 +87,13 @@ def _sequence(
     # Forward, what lies past the end reaches only outputs that lie there too.
     is_ragged = backward and axis.size % tile.tokens
     left = axis.size - (cdiv(axis.size, tile.tokens) - 1 - step) * tile.tokens
-    values = launch.load_source(refs, problem.epilogue, image)
+    values = launch.load_source(refs, problem.op.epilogue.nonlinearity, image)
     values = launch.keep(values, 0, stop=left) if is_ragged else values
     staged[pl.ds(start, tile.tokens)] = values
     if BIAS in sums:
-        sums = sums | {BIAS: sums[BIAS] + depthwise.fold(values)}
+        sums = sums | {BIAS: sums[BIAS] + depthwise.sum_registers(values)}
 
-    def met(number: Any) -> Iterator[tuple[int, Array]]:
+    def reads(number: Any) -> Iterator[tuple[int, Array]]:
         reach = None
         if "reach" in refs:
             reach = jnp.broadcast_to(refs["reach"][image, number], (LANES, LANES)).T[: tile.chunk]
@@ -104,15 +105,17 @@ def _sequence(
             yield tap, values if reach is None or not lag else jnp.where(reach >= lag, values, 0)
 
     def chunk(number: Any, sums: Sums) -> Sums:
-        where, partner = (image, launch.aligned(number, tile.chunk)), None
-        if "partner" in refs:
-            partner = refs["partner"][where].astype(jnp.float32)
+        where, x = (image, launch.aligned(number, tile.chunk)), None
+        if "x" in refs:
+            x = refs["x"][where].astype(jnp.float32)
             if is_ragged:
-                partner = launch.keep(partner, 0, stop=left - number * tile.chunk)
-        total, sums = depthwise.correlate(met(number), weights, partner, sums, shape)
+                x = launch.keep(x, 0, stop=left - number * tile.chunk)
+        total, sums = depthwise.correlate(reads(number), weights, x, sums, shape)
         if has_bias:
             total += depthwise.row(weights, BIAS, shape)
-        launch.store_outputs(refs, Epilogue() if backward else problem.epilogue, where, total)
+        launch.store_outputs(
+            refs, Nonlinearity() if backward else problem.op.epilogue.nonlinearity, where, total
+        )
         return sums
 
     return lax.fori_loop(0, tile.tokens // tile.chunk, chunk, sums)

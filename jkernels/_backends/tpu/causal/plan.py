@@ -8,8 +8,8 @@ from jkernels._backends.tpu.device import (
     STEP_REGISTERS,
     SUBLANES,
     even_part,
-    round_up,
 )
+from jkernels._core.geometry import round_up
 
 MAX_HISTORY = 2048  # tokens. With no more, any tile fits in VMEM.
 
@@ -19,7 +19,7 @@ class Tile(NamedTuple):
 
     images: int
     tokens: int
-    chunk: int  # at most a row of lanes, which holds its ages
+    chunk: int  # at most a row of lanes, which holds its positions
 
 
 def choose(batch: int, length: int, itemsize: int) -> Tile:

@@ -6,46 +6,46 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jkernels._backends.problem import Array, Problem
+from jkernels._backends.convolution import Problem
+from jkernels._backends.tpu.convolution import TpuKernel
 from jkernels._backends.tpu.matmul.plan import Product, Tile, choose
-from jkernels._geometry import Kind
+from jkernels._core.geometry import Axis as Axis
+from jkernels._core.kernel import Configuration as Configuration
+from jkernels._core.kernel import Kernel as Kernel
+from jkernels._core.op import Arrays, Names
 
-SUMMARY = "Pallas matrix product"
 
+class Matmul(TpuKernel):
+    name = "matmul"
 
-def refusal(problem: Problem) -> str | None:
-    for backward in (False, True):
-        if not choose(product := product_of(problem, backward)):
-            side = "output" if backward else "input"
-            return f"a block holds all {product.sources} {side} channels, which do not fit in VMEM"
-    return None
+    def unsupported(self, problem: Problem) -> str | None:
+        for backward, side in ((False, "input"), (True, "output")):
+            if not choose(product := product_of(problem, backward)):
+                return (
+                    f"a block holds all {product.sources} {side} channels, which do not fit in VMEM"
+                )
+        return super().unsupported(problem)
+
+    def tile(self, problem: Problem) -> Tile | None:
+        return choose(product_of(problem, problem.op.is_backward))
+
+    def launch(self, problem: Problem, tile: Tile, arrays: Arrays, results: Names) -> Arrays:
+        from jkernels._backends.tpu.matmul import kernel  # Pallas is slow to import.
+
+        product, count = product_of(problem, problem.op.is_backward), problem.weight_batch
+        matrices = {name: a.reshape(count, -1, a.shape[-1]) for name, a in arrays.items()}
+        return kernel.run(problem, product, tile, matrices, results)
 
 
 def product_of(problem: Problem, backward: bool) -> Product:
-    spec = problem.spec
-    channels = (spec.in_per_group, spec.out_per_group)
+    op = problem.op
+    channels = (op.in_per_group, op.out_per_group)
     sources, targets = channels[::-1] if backward else channels
     # As in lax, a TPU's default precision rounds each factor to bfloat16.
     is_precise = bool(jax.config.jax_default_matmul_precision)  # It names an algorithm, if set.
-    if problem.precision:
-        is_precise = set(problem.precision) != {lax.Precision.DEFAULT}
-    is_precise |= spec.is_depthwise  # as a layer of one channel is too
-    is_wide = is_precise and not problem.dtype == problem.weight_dtype == jnp.bfloat16
-    pixels = math.prod(problem.shape(Kind.X)[1:-1])
+    if problem.op.precision:
+        is_precise = set(problem.op.precision) != {lax.Precision.DEFAULT}
+    is_precise |= op.is_depthwise  # as a layer of one channel is too
+    is_wide = is_precise and not problem.dtype == problem.op.weight_dtype == jnp.bfloat16
+    pixels = math.prod(problem.shape("x")[1:-1])
     return Product(pixels, sources, targets, backward, problem.dtype.itemsize, is_wide)
-
-
-def run(
-    problem: Problem,
-    backward: bool,
-    arrays: dict[str, Array],
-    results: tuple[str, ...],
-    tile: Tile | None,
-) -> dict[str, Array]:
-    from jkernels._backends.tpu.matmul import kernel  # Pallas is slow to import.
-
-    product = product_of(problem, backward)
-    tile = tile or choose(product)
-    assert tile
-    matrices = {name: a.reshape(problem.sets, -1, a.shape[-1]) for name, a in arrays.items()}
-    return kernel.run(problem, product, tile, matrices, results)

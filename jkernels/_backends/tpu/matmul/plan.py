@@ -9,10 +9,9 @@ from jkernels._backends.tpu.device import (
     STEP_REGISTERS,
     SUBLANES,
     VMEM_BYTES,
-    cdiv,
     even_part,
-    round_up,
 )
+from jkernels._core.geometry import cdiv, round_up
 
 _CHUNKS = (512, 256, 128)  # Fewer pixels would not repay loading weights into the matrix unit.
 
@@ -34,7 +33,7 @@ class Product(NamedTuple):
     is_wide: bool  # whether it multiplies in float32
 
     def vmem_bytes(self, tile: Tile) -> int:
-        """With a slope or a gate, and every gradient. Each block has two buffers."""
+        """With a saved array, and every gradient. Each block has two buffers."""
         sources, weights = round_up(self.sources, LANES), 4 if self.is_wide else 2
         row = (1 + self.backward) * sources + 2 * tile.channels
         matrix = sources * tile.channels
@@ -52,7 +51,7 @@ def choose(product: Product) -> Tile | None:
         wanted = 4 * STEP_REGISTERS * SUBLANES * LANES // (row * product.itemsize)
         for most in _CHUNKS:
             if most > _CHUNKS[-1] and 2 * most > wanted:
-                continue  # A chunk is unrolled, so its size sets the time to compile.
+                continue  # A chunk is unrolled, so its size weight_batch the time to compile.
             multiple = LANES if product.pixels > LANES else PACKED_SUBLANES
             chunk = even_part(product.pixels, most, multiple)
             for share in (wanted, wanted // 2, chunk):

@@ -13,34 +13,38 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from jkernels._activation import Epilogue
-from jkernels._backends.problem import Array, Problem
+from jkernels._backends.convolution import Problem
 from jkernels._backends.tpu import depthwise, launch
 from jkernels._backends.tpu.depthwise import BIAS, Sums
 from jkernels._backends.tpu.device import LANES
 from jkernels._backends.tpu.launch import Refs
 from jkernels._backends.tpu.stencil.plan import Plan
+from jkernels._core.epilogue import Nonlinearity
 
 
 def run(
     problem: Problem, plan: Plan, arrays: dict[str, Array], results: tuple[str, ...]
 ) -> dict[str, Array]:
-    """Images are `(sets, batch, rows, columns, channels)`."""
+    """Images are `(weight_batch, batch, rows, columns, channels)`."""
     (rows, cols), tile = plan.spans, plan.tile
-    sets, batch, _, _, channels = arrays["source"].shape
+    weight_batch, batch, _, _, channels = arrays["source"].shape
     target = pl.BlockSpec(
         (None, tile.images, rows.target_block, cols.target_block, LANES),
         lambda s, c, n, i, j: (s, n, i, j, c),
     )
-    specs = dict.fromkeys(("target", "slope", "partner"), target)
-    specs |= dict.fromkeys(("source", "gate"), _source_spec(plan, channels))
+    specs = dict.fromkeys(("target", "derivative", "x"), target)
+    specs |= dict.fromkeys(("source", "saved"), _source_spec(plan, channels))
     scratch: dict[str, tuple[int, ...]] = {"staged": (rows.staged, cols.staged, LANES)}
-    if rows.phases * cols.phases > 1:
-        chunk = (tile.chunk_rows * rows.phases, tile.chunk_cols * cols.phases, LANES)
-        scratch |= {"partner_phases": chunk, "target_phases": chunk}
+    if rows.axis.input_dilation * cols.axis.input_dilation > 1:
+        chunk = (
+            tile.chunk_rows * rows.axis.input_dilation,
+            tile.chunk_cols * cols.axis.input_dilation,
+            LANES,
+        )
+        scratch |= {"x_phases": chunk, "target_phases": chunk}
 
     def clear(refs: Refs) -> None:
         @pl.loop(0, rows.staged)
@@ -48,12 +52,12 @@ def run(
             refs["staged"][row] = jnp.zeros((cols.staged, LANES), jnp.float32)
 
     return depthwise.run(
-        functools.partial(_image, plan, problem.epilogue, "bias" in arrays),
+        functools.partial(_image, plan, problem.op.epilogue.nonlinearity, "bias" in arrays),
         "stencil",
         problem,
         arrays,
         results,
-        target_shape=(sets, batch, rows.targets, cols.targets, channels),
+        target_shape=(weight_batch, batch, rows.axis.out_size, cols.axis.out_size, channels),
         images=tile.images,
         tiles=(rows.tiles, cols.tiles),
         specs=specs,
@@ -80,7 +84,7 @@ def _source_spec(plan: Plan, channels: int) -> pl.BlockSpec:
 
 def _image(
     plan: Plan,
-    epilogue: Epilogue,
+    epilogue: Nonlinearity,
     has_bias: bool,
     tiles: tuple[Any, ...],
     refs: Refs,
@@ -92,53 +96,59 @@ def _image(
     sums = _stage(plan, epilogue, tiles, refs, image, sums)
     origin = [span.origin(index, jnp) for span, index in zip(plan.spans, tiles, strict=True)]
     shape = (tile.chunk_rows, tile.chunk_cols, LANES)
-    height, width = tile.chunk_rows * rows.phases, tile.chunk_cols * cols.phases
+    height, width = (
+        tile.chunk_rows * rows.axis.input_dilation,
+        tile.chunk_cols * cols.axis.input_dilation,
+    )
     across = tile.cols // tile.chunk_cols
 
     def chunk(number: Any, sums: Sums) -> Sums:
         i, j = lax.div(number, across), lax.rem(number, across)
         where = (image, pl.ds(i * height, height), launch.aligned(j, width))
-        row = origin[0] + i * tile.chunk_rows * rows.step
-        col = origin[1] + j * tile.chunk_cols * cols.step
-        met = functools.partial(_met, plan, refs["staged"], row, col)
-        partner = None
-        if "partner" in refs:
-            partner = refs["partner"][where].astype(jnp.float32)
+        row = origin[0] + i * tile.chunk_rows * rows.axis.stride
+        col = origin[1] + j * tile.chunk_cols * cols.axis.stride
+        reads = functools.partial(_reads, plan, refs["staged"], row, col)
+        x = None
+        if "x" in refs:
+            x = refs["x"][where].astype(jnp.float32)
             for axis, (span, done) in enumerate(((rows, i * height), (cols, j * width))):
-                if span.targets % span.target_block:
-                    left = span.targets - tiles[axis] * span.target_block - done
-                    partner = launch.keep(partner, axis, stop=left)
+                if span.axis.out_size % span.target_block:
+                    left = span.axis.out_size - tiles[axis] * span.target_block - done
+                    x = launch.keep(x, axis, stop=left)
 
         if "target_phases" not in refs:
-            total, sums = depthwise.correlate(met(0, 0), weights, partner, sums, shape)
+            total, sums = depthwise.correlate(reads(0, 0), weights, x, sums, shape)
         else:
             # Only float32 can be loaded and stored with a stride, so the phases part in scratch.
-            if partner is not None:
-                refs["partner_phases"][...] = partner
-            for p, q in np.ndindex(rows.phases, cols.phases):
-                phase = pl.ds(p, shape[0], rows.phases), pl.ds(q, shape[1], cols.phases)
-                own = None if partner is None else refs["partner_phases"][phase]
-                total, sums = depthwise.correlate(met(p, q), weights, own, sums, shape)
+            if x is not None:
+                refs["x_phases"][...] = x
+            for p, q in np.ndindex(rows.axis.input_dilation, cols.axis.input_dilation):
+                phase = (
+                    pl.ds(p, shape[0], rows.axis.input_dilation),
+                    pl.ds(q, shape[1], cols.axis.input_dilation),
+                )
+                own = None if x is None else refs["x_phases"][phase]
+                total, sums = depthwise.correlate(reads(p, q), weights, own, sums, shape)
                 if "target" in refs:
                     refs["target_phases"][phase] = total
             if "target" in refs:
                 total = refs["target_phases"][...]
         if has_bias:
             total += depthwise.row(weights, BIAS, shape)
-        launch.store_outputs(refs, Epilogue() if plan.backward else epilogue, where, total)
+        launch.store_outputs(refs, Nonlinearity() if plan.backward else epilogue, where, total)
         return sums
 
     return lax.fori_loop(0, tile.rows // tile.chunk_rows * across, chunk, sums)
 
 
 def _stage(
-    plan: Plan, epilogue: Epilogue, tiles: tuple[Any, ...], refs: Refs, image: Any, sums: Sums
+    plan: Plan, epilogue: Nonlinearity, tiles: tuple[Any, ...], refs: Refs, image: Any, sums: Sums
 ) -> Sums:
     """Puts the sources between the margins, and adds up those that no earlier tile held."""
     rows, cols = plan.spans
     values = launch.load_source(refs, epilogue, image)
     if cols.overhang:
-        values = launch.keep(values, 1, stop=cols.sources - cols.start(tiles[1], jnp))
+        values = launch.keep(values, 1, stop=cols.axis.size - cols.start(tiles[1], jnp))
     refs["staged"][pl.ds(rows.margin, rows.block), pl.ds(cols.margin, cols.block)] = values
     if BIAS not in sums:
         return sums
@@ -146,21 +156,21 @@ def _stage(
         if span.tiles > 1:
             seen = span.start(index - 1, jnp) + span.block - span.start(index, jnp)
             values = launch.keep(values, axis, start=jnp.where(index == 0, 0, seen))
-    return sums | {BIAS: sums[BIAS] + depthwise.fold(values)}
+    return sums | {BIAS: sums[BIAS] + depthwise.sum_registers(values)}
 
 
-def _met(
+def _reads(
     plan: Plan, staged: Any, row: Any, col: Any, row_phase: int, col_phase: int
 ) -> Iterator[tuple[int, Array]]:
-    """Each tap of a phase, with the sources that it meets."""
+    """Each tap of a phase, with the sources that it reads."""
     (rows, cols), tile = plan.spans, plan.tile
-    runs = _runs(rows.offsets(row_phase), rows.step, tile.chunk_rows)
+    runs = _runs(rows.offsets(row_phase), rows.axis.stride, tile.chunk_rows)
     for col_tap, col_offset in cols.offsets(col_phase).items():
         for first, places in runs:
             count = tile.chunk_rows + max(places.values())
             values = staged[
-                pl.ds(row + first, count, rows.step),
-                pl.ds(col + col_offset, tile.chunk_cols, cols.step),
+                pl.ds(row + first, count, rows.axis.stride),
+                pl.ds(col + col_offset, tile.chunk_cols, cols.axis.stride),
             ]
             for row_tap, place in places.items():
                 yield row_tap * cols.axis.taps + col_tap, values[place : place + tile.chunk_rows]

@@ -11,14 +11,12 @@ from jkernels._backends.tpu.device import (
     STEP_REGISTERS,
     SUBLANES,
     VMEM_BYTES,
-    cdiv,
     even_part,
-    round_up,
 )
 from jkernels._backends.tpu.stencil.span import Span
-from jkernels._geometry import Axis
+from jkernels._core.geometry import Axis, cdiv, round_up
 
-_CHUNK_REGISTERS = 16  # of 64, beside as many of shifted sources and of the partner
+_CHUNK_REGISTERS = 16  # of 64, beside as many of shifted sources and of x
 _MAX_STAGED_REGISTERS = 1024  # Staging is unrolled, so this bounds the time to compile.
 _STEP_CYCLES, _CHUNK_CYCLES, _MOVE_CYCLES = 500, 20, 4
 
@@ -44,8 +42,8 @@ class Plan:
     def spans(self) -> tuple[Span, Span]:
         rows, cols = self.axes
         return (
-            Span(rows, self.backward, False, self.tile.rows),
-            Span(cols, self.backward, True, self.tile.cols),
+            Span(rows, False, self.tile.rows),
+            Span(cols, True, self.tile.cols),
         )
 
     @property
@@ -59,7 +57,7 @@ class Plan:
 
     @property
     def vmem_bytes(self) -> int:
-        """With a slope or a gate, and every gradient. Each block has two buffers."""
+        """With a saved array, and every gradient. Each block has two buffers."""
         rows, cols = self.spans
         source = rows.block * round_up(cols.block, PACKED_SUBLANES)
         target = rows.target_block * round_up(cols.target_block, PACKED_SUBLANES)
@@ -79,7 +77,7 @@ class Plan:
 
 @functools.lru_cache(maxsize=256)
 def choose(axes: tuple[Axis, Axis], backward: bool, itemsize: int, batch: int) -> Plan | None:
-    plans = (Plan(axes, backward, itemsize, tile) for tile in _tiles(axes, backward))
+    plans = (Plan(axes, backward, itemsize, tile) for tile in _tiles(axes))
     fitting = [
         plan
         for plan in plans
@@ -94,10 +92,12 @@ def choose(axes: tuple[Axis, Axis], backward: bool, itemsize: int, batch: int) -
     return dataclasses.replace(best, tile=best.tile._replace(images=even_part(batch, most)))
 
 
-def _tiles(axes: tuple[Axis, Axis], backward: bool) -> Iterator[Tile]:
-    rows, cols = (Span(axis, backward, False, 1) for axis in axes)
-    registers = max(_CHUNK_REGISTERS // cols.phases // rows.phases, 1)
-    if rows.phases * cols.phases > 1:  # Only one phase is in registers at a time.
+def _tiles(axes: tuple[Axis, Axis]) -> Iterator[Tile]:
+    rows, cols = (Span(axis, False, 1) for axis in axes)
+    registers = max(_CHUNK_REGISTERS // cols.axis.input_dilation // rows.axis.input_dilation, 1)
+    if (
+        rows.axis.input_dilation * cols.axis.input_dilation > 1
+    ):  # Only one phase is in registers at a time.
         registers *= 2
     for width in _parts(cols.all_units, PACKED_SUBLANES):
         if width >= cols.all_units:

@@ -6,45 +6,27 @@ from typing import Any
 
 import numpy as np
 
-from jkernels._backends.tpu.device import PACKED_SUBLANES, SUBLANES, cdiv, round_up
-from jkernels._geometry import Axis
+from jkernels._backends.tpu.device import PACKED_SUBLANES, SUBLANES
+from jkernels._core.geometry import Axis, cdiv, round_up
 
 
 @dataclasses.dataclass(frozen=True)
 class Span:
-    """Target `unit * phases + phase` reads the sources `unit * step + offset`.
+    """Target `unit * input_dilation + phase` reads the sources `unit * stride + offset`.
 
-    Forward, the stride is the step. Backward, inputs that are a stride apart meet the same taps,
-    so the stride is the number of phases, and no product is spent on the gaps between outputs.
+    The targets of one phase use the same taps, so no product is spent on inserted zeros.
 
     A tile's *window* of sources may reach into the padding, but its *block* is moved to lie inside
     the array. The kernel stages the block between margins of zeros, and finds the window there.
     """
 
     axis: Axis
-    backward: bool
     on_sublanes: bool
     units: int  # of a tile
 
     @property
-    def sources(self) -> int:
-        return self.axis.out_size if self.backward else self.axis.size
-
-    @property
-    def targets(self) -> int:
-        return self.axis.size if self.backward else self.axis.out_size
-
-    @property
-    def phases(self) -> int:
-        return self.axis.stride if self.backward else 1
-
-    @property
-    def step(self) -> int:
-        return 1 if self.backward else self.axis.stride
-
-    @property
     def all_units(self) -> int:
-        return cdiv(self.targets, self.phases)
+        return cdiv(self.axis.out_size, self.axis.input_dilation)
 
     @property
     def tiles(self) -> int:
@@ -52,24 +34,24 @@ class Span:
 
     @property
     def target_block(self) -> int:
-        return self.units * self.phases
+        return self.units * self.axis.input_dilation
 
     def offsets(self, phase: int) -> dict[int, int]:
         """By tap."""
         a = self.axis
-        reads = {tap: tap * a.dilation - a.low for tap in range(a.taps)}
-        if not self.backward:
-            return reads
-        return {k: (phase - i) // a.stride for k, i in reads.items() if (phase - i) % a.stride == 0}
+        reads = {tap: divmod(a.position(phase, tap), a.input_dilation) for tap in range(a.taps)}
+        return {tap: offset for tap, (offset, rest) in reads.items() if not rest}
 
     @functools.cached_property
     def _reach(self) -> tuple[int, int]:
-        offsets = [o for phase in range(self.phases) for o in self.offsets(phase).values()]
+        offsets = [
+            o for phase in range(self.axis.input_dilation) for o in self.offsets(phase).values()
+        ]
         return min(offsets), max(offsets)
 
     @property
     def _window(self) -> int:
-        return (self.units - 1) * self.step + self._reach[1] - self._reach[0] + 1
+        return (self.units - 1) * self.axis.stride + self._reach[1] - self._reach[0] + 1
 
     @property
     def alignment(self) -> int:
@@ -79,27 +61,30 @@ class Span:
     @functools.cached_property
     def block(self) -> int:
         size = round_up(self._window + self.alignment - 1, self.alignment)
-        return size if size < self.sources else self._whole_registers(self.sources)
+        return size if size < self.axis.size else self._whole_registers(self.axis.size)
 
     @property
     def is_whole(self) -> bool:
-        return self.block >= self.sources
+        return self.block >= self.axis.size
 
     @property
     def overhang(self) -> int:
         """How far the last block may pass the end of the array."""
-        return self.block - self.sources if self.is_whole else -self.sources % self.alignment
+        return self.block - self.axis.size if self.is_whole else -self.axis.size % self.alignment
 
     def start(self, tile: Any, xp: Any = np) -> Any:
         """Of a tile's block."""
         if self.is_whole:
             return 0
-        last = self.sources + self.overhang - self.block
-        return xp.clip(tile * self.units * self.step + self._reach[0], 0, last) & -self.alignment
+        last = self.axis.size + self.overhang - self.block
+        return (
+            xp.clip(tile * self.units * self.axis.stride + self._reach[0], 0, last)
+            & -self.alignment
+        )
 
     def origin(self, tile: Any, xp: Any = np) -> Any:
         """Where offset 0 of a tile's first unit is staged."""
-        return self.margin + tile * self.units * self.step - self.start(tile, xp)
+        return self.margin + tile * self.units * self.axis.stride - self.start(tile, xp)
 
     @property
     def margin(self) -> int:
@@ -113,10 +98,10 @@ class Span:
 
     @property
     def covers_sources(self) -> bool:
-        """Whether each source is in some block. Outputs that meet only padding may not be."""
+        """Whether each source is in some block. Outputs that read only padding may not be."""
         starts = np.atleast_1d(self.start(np.arange(self.tiles)))
         has_gaps = (np.diff(starts) > self.block).any()
-        return starts[0] == 0 and starts[-1] + self.block >= self.sources and not has_gaps
+        return starts[0] == 0 and starts[-1] + self.block >= self.axis.size and not has_gaps
 
     def _whole_registers(self, size: int) -> int:
         return round_up(size, SUBLANES) if self.on_sublanes else size

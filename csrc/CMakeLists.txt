@@ -1,0 +1,19 @@
+cmake_minimum_required(VERSION 3.18)
+project(jkernels LANGUAGES CXX)
+
+include(kernels.cmake)
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c
+          "import jaxlib; print(jaxlib.__version__, jaxlib.__path__[0], sep=';', end='')"
+  OUTPUT_VARIABLE JAXLIB)
+list(GET JAXLIB 0 JAXLIB_VERSION)
+list(GET JAXLIB 1 JAXLIB_DIR)
+
+add_library(jkernels MODULE ffi/handlers.cc)
+set_target_properties(jkernels PROPERTIES PREFIX lib SUFFIX .so)
+target_compile_definitions(jkernels PRIVATE JK_JAXLIB_VERSION="${JAXLIB_VERSION}")
+target_include_directories(jkernels SYSTEM PRIVATE ${JAXLIB_DIR}/include)
+target_link_libraries(jkernels PRIVATE kernels)
+install(TARGETS jkernels DESTINATION jkernels/_backends/cpu)

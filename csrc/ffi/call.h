@@ -1,0 +1,53 @@
+// From the description and buffers of a call to a checked Problem, and then to its kernel.
+#pragma once
+
+#include <string_view>
+
+#include "runtime/parallel.h"
+#include "ukernels/microkernels.h"
+
+namespace jk {
+
+// An empty buffer stands for an operand that is absent, or a result that nobody wants.
+struct Buffer {
+  void* data = nullptr;
+  Index count = 0;
+  Type type = Type::kF32;
+};
+
+// Tap k of output o reads input o * stride + k * dilation - low.
+struct AxisDescription {
+  Index size, out_size, taps, stride, dilation, low;
+};
+
+// The steps that have no operand. An absent bound is NaN.
+struct EpilogueDescription {
+  std::string_view activation;
+  float alpha, low, high;
+  bool saves_output;  // whether the backward pass gets y, and not the derivative
+};
+
+// The attributes of a custom call. They describe the forward pass, in either direction.
+struct Description {
+  std::string_view kernel, isa;
+  bool channels_first;
+  Index weight_batch, batch, groups, in_per_group, out_per_group;
+  AxisDescription depth, height, width;
+  EpilogueDescription epilogue;
+};
+
+struct Call {
+  Description description;
+  bool backward = false;
+  Buffer source, weights, segment_positions, target;
+  Buffer bias, scale, shift, residual, derivative;  // forward
+  Buffer saved, forward_input, dw, dbias;           // backward
+};
+
+// Returns what is wrong with the call, or null after filling in the problem, but for its weights.
+const char* Check(const Call& call, Problem& problem);
+
+// False if memory ran out.
+bool Run(const Call& call, Problem& problem, const Microkernels& microkernels, const Pool& pool);
+
+}  // namespace jk

@@ -1,0 +1,33 @@
+# Defines `kernels`: everything but the XLA handlers, with ukernels/ once for each instruction set.
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG -fno-tree-vectorize")
+set(KERNELS_DIR ${CMAKE_CURRENT_LIST_DIR})
+
+find_package(Threads REQUIRED)
+set(SOURCES dwconv/nchw.cc dwconv/nchw_flat.cc dwconv/nhwc.cc ffi/call.cc gemm/gemm.cc
+            runtime/isa.cc)
+list(TRANSFORM SOURCES PREPEND ${KERNELS_DIR}/)
+add_library(kernels STATIC ${SOURCES})
+target_include_directories(kernels PUBLIC ${KERNELS_DIR})
+target_link_libraries(kernels PUBLIC Threads::Threads)
+
+# A depthwise tile's accumulators, seven taps and one input must fit the vector registers.
+function(add_isa name lanes registers tile)
+  add_library(${name} OBJECT ${KERNELS_DIR}/ukernels/microkernels.cc)
+  target_include_directories(${name} PRIVATE ${KERNELS_DIR})
+  target_compile_definitions(
+    ${name} PRIVATE JK_ISA=${name} JK_LANES=${lanes} JK_REGISTERS=${registers} JK_TILE=${tile})
+  target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-strict-aliasing ${ARGN})
+  target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_isa(avx512 16 32 14 -mavx512f -mavx512bw -mavx512vl -mfma)
+  add_isa(avx2 8 16 8 -mavx2 -mfma -mf16c)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_isa(neon 4 32 14)
+endif()
+add_isa(portable 4 16 6)

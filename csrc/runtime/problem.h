@@ -1,0 +1,76 @@
+// One pass of a convolution, checked and with its buffers.
+//
+// Plain data only. Each instruction set's microkernels include this file, and the linker would
+// merge their copies of an inline function into one that not every processor can run.
+#pragma once
+
+#include <cstdint>
+
+namespace jk {
+
+using Index = std::int64_t;
+
+enum class Type { kF32, kBF16, kF16 };
+enum class Kernel { kDwconvNhwc, kDwconvNchw, kDwconvNchwFlat, kGemm };
+
+// An absent bound is NaN, for which every comparison is false.
+struct Clamp {
+  float low = __builtin_nanf(""), high = __builtin_nanf("");
+};
+
+struct Activation {
+  int index = 0;  // in Microkernels::activations; 0 is the identity
+  float alpha = 0;
+};
+
+// An array that is read as floats. With `saved`, it is dy, and is multiplied as it is read by the
+// derivative of the activation and the clamp.
+struct Input {
+  const void* data = nullptr;
+  Type type = Type::kF32;
+  const void* saved = nullptr;  // that derivative, or the forward pass's output
+  bool saved_is_output = false;
+  Clamp clamp;
+};
+
+// An array that is written as clamp(activation(value + residual)).
+struct Output {
+  void* data = nullptr;
+  Type type = Type::kF32;
+  Clamp clamp;
+  Activation activation;
+  const void* residual = nullptr;  // of the same shape and type
+  void* derivative = nullptr;      // receives that of the activation and the clamp
+};
+
+// Tap k of target t reads source (t * stride + k * dilation - pad) / input_dilation, where that is
+// an integer inside the source. The forward pass has no input dilation. The backward pass is the
+// same convolution from dy to dx, with stride and input dilation exchanged and the taps reversed.
+struct Axis {
+  Index source, target;
+  Index taps, stride, input_dilation, dilation, pad;
+};
+
+// target = Output((conv(source, weights) + bias) * scale + shift)
+//
+// Every array leads with the weight batch. Activations are then [batch, pixels, channels] and
+// weights [taps, inputs per group, channels], or channels-first [batch, channels, pixels] and
+// [channels, inputs per group, taps]. The weights' channels are the target's for the dwconv
+// kernels, and y's for the GEMM. A null pointer is an absent operand or an unwanted result.
+struct Problem {
+  Kernel kernel;
+  bool backward, channels_first;
+  Index weight_batch, batch, groups;
+  Index source_per_group, target_per_group;  // channels
+  Axis axes[3];                              // depth, height and width
+
+  Input source;         // x, or dy
+  Output target;        // y, or dx
+  Input forward_input;  // x, when dw is wanted
+  const float *weights, *bias;
+  const float *scale, *shift;             // both or neither
+  const std::int32_t* segment_positions;  // of each token of y in its packed sequence
+  float *dw, *dbias;
+};
+
+}  // namespace jk

@@ -1,0 +1,158 @@
+// The interface of the microkernels, which are compiled once for each ISA. Plain data, as
+// problem.h.
+//
+// Everything else is compiled once: it cuts a problem into blocks and describes them to these. The
+// descriptions go by reference: copying one that was just written waits for every earlier store.
+#pragma once
+
+#include "runtime/problem.h"
+
+namespace jk {
+
+constexpr int kMaxLanes = 16;
+constexpr int kLineBytes = 64;
+constexpr int kSegmentTaps = 7;
+
+// Rows of `count` elements. In an array they start at `at` and lie `step` apart.
+struct Rows {
+  Index at, rows, count, step;
+};
+
+struct Loop {
+  Index count, from, to;
+};
+
+// At each step of three nested loops, lane i of the vector at `to` becomes from[lanes[i]]. It may
+// read two vectors from there. The lanes ascend.
+struct Pick {
+  const float* from;
+  float* to;
+  const std::int32_t* lanes;
+  Loop loops[3];
+};
+
+// Memory that the next block needs. Each tile fetches `share` cache lines of it.
+struct Stream {
+  std::uintptr_t at, end;
+  Index share;
+};
+
+struct Prefetch {
+  Stream streams[4];
+  int count;
+};
+
+// A dwconv tile is a line of targets, each a vector. Along the tile's own axis, the taps fall
+// into segments, in which tap j of target i reads source i + j.
+struct TapSegment {
+  Index source, tap;
+  std::uint32_t sources;  // bit j is set when source j is needed and exists
+  int taps;
+};
+
+// One choice of tap along every other axis, and of an input channel in the group.
+struct Line {
+  Index source, tap;
+  std::int32_t channel = 0;
+};
+
+struct TargetRow {
+  Index target;
+  const Line *first, *end;
+};
+
+// One tile, repeated over some rows and over the vectors of `width` floats. Offsets add up, and
+// may pass through the padding. Those of taps and sums count vectors.
+struct DwconvArgs {
+  const float* source;
+  Index source_step, tap_step;
+  const TapSegment *segments, *segments_end;
+  const TargetRow *rows, *rows_end;
+  Index targets, target_at, target_step;
+  Index width;
+  bool overlaps;  // whether a ragged last vector moves back over its neighbour
+  std::int32_t
+      group;  // if over 1, each lane reads the line's channel in its group of so many lanes
+  const float* taps;
+  float* sums;
+  Index bias;   // where it is among the taps
+  bool scaled;  // whether a scale and a shift follow it
+  Index slots;  // from one vector's taps or sums to the next one's
+  const Output* target;
+  const Input* forward_input;
+  Prefetch* prefetch;
+};
+
+// Part of a GEMM's summed axis, which starts at this offset in a.
+struct KSlice {
+  Index at, depth;
+};
+
+// c = (a b + bias) * scale + shift, or c += a b, where c is `c.rows` by `c.count`. If c is narrower
+// than a vector, b's rows are padded to one.
+struct GemmArgs {
+  const float* a;
+  Index a_row, a_column, depth;
+  const float* b;
+  Index b_row;
+  Output target;
+  Rows c;
+  const float *bias = nullptr, *scale = nullptr, *shift = nullptr;
+  bool rows_are_channels = false, accumulates = false;
+  Prefetch* prefetch = nullptr;
+  // With these, a is a view of overlapping windows, and `a_row` and `depth` are unused.
+  const Index* a_rows = nullptr;
+  const KSlice *k_slices = nullptr, *k_slices_end = nullptr;
+};
+
+// Several planes of a convolution with no stride, whose rows have 3, 5 or 7 centred taps,
+// undilated. Source and target then have one width, so a plane is one flat array. Offsets count
+// floats.
+struct FlatArgs {
+  const float* source;  // with a vector's margin after each plane
+  Index source_step;    // from one group's planes to the next one's
+  Index planes, pixels, width;
+  Index first_in_group, per_group;  // the first plane's index in its group, and the group's size
+  const std::int32_t* columns;      // of each pixel
+  const Line *lines, *lines_end;
+  Index taps, tap_step, slots;
+  const float *weights, *bias, *scale, *shift;
+  float* target;
+  const float* forward_input;  // with a vector's margin of zeros on each side of a plane
+  Index target_step, input_step;
+  Clamp clamp;
+  float* sums;  // a vector for each weight
+  Prefetch* prefetch;
+};
+
+// Scratch, whose rows lie `pitch` apart, is read and written in whole vectors. Arrays never are.
+struct Microkernels {
+  const char* name;
+  Index lanes, tile;
+  const char* const* activations;  // their names, and then null
+
+  // Fills the rest of a row's last vector with zeros.
+  void (*read)(const Input& from, const Rows& rows, float* to, Index pitch);
+  void (*write)(const float* from, Index pitch, const Output& to, const Rows& rows);
+  void (*add)(const float* from, Index pitch, float* to, const Rows& rows);
+  // As `read`, but the odd elements go to rows of their own, `apart` floats on.
+  void (*unzip)(const Input& from, const Rows& rows, float* to, Index pitch, Index apart);
+  // The reverse, to an array.
+  void (*zip)(const float* from, Index pitch, Index apart, float* to, const Rows& rows);
+  // These add one sum for each column, to scratch; or one for each row.
+  void (*sum_columns)(const Input& from, const Rows& rows, float* to);
+  void (*sum_rows)(const Input& from, const Rows& rows, float* to);
+
+  // Writes exactly the elements that it reads.
+  void (*transpose)(const float* from, const Rows& rows, float* to, Index pitch);
+  void (*pick)(const Pick&);
+  void (*splat)(const float* from, Index count, float* to);
+
+  void (*dwconv)(const DwconvArgs&);        // target = (bias + source * taps) * scale + shift
+  void (*dwconv_wgrad)(const DwconvArgs&);  // sums += source * forward input
+  void (*dwconv_flat)(const FlatArgs&);
+  void (*dwconv_flat_wgrad)(const FlatArgs&);
+  void (*gemm)(const GemmArgs&);
+};
+
+}  // namespace jk

@@ -1,0 +1,127 @@
+// Moves rows between arrays and scratch, converting types and applying the epilogue.
+#pragma once
+
+#include "ukernels/activations.h"
+#include "ukernels/storage.h"
+
+namespace jk::JK_ISA {
+
+JK_INLINE bool IsClamped(const Clamp& c) { return c.low == c.low || c.high == c.high; }
+
+// Whether a tile can clamp its sums and store them straight from its registers.
+JK_INLINE bool IsPlain(const Output& o) {
+  return o.type == Type::kF32 && !o.activation.index && !o.residual && !o.derivative;
+}
+
+// Calls use(column, lanes) for each vector of a row.
+template <class Use>
+JK_INLINE void ForEachVector(Index count, Use use) {
+  Index c = 0;
+  for (; c + kLanes <= count; c += kLanes) use(c, kLanes);
+  if (c < count) use(c, (count - c) & (kLanes - 1));
+}
+
+// Calls use(offset in the array, offset in scratch, lanes) for each vector of some rows.
+template <class Use>
+JK_INLINE void ForEachVector(const Rows& r, Index pitch, Use use) {
+  const Index count = r.count, step = r.step;
+  Index rows = r.rows, at = r.at, own = 0;
+  if (kIsTuned && count == kLanes) {
+    for (; rows > 0; --rows, at += step, own += pitch) use(at, own, kLanes);
+  }
+  for (; rows > 0; --rows, at += step, own += pitch) {
+    ForEachVector(count, [&](Index c, Index n) JK_LAMBDA { use(at + c, own + c, n); });
+  }
+}
+
+// Calls use(load), where load(offset, lanes) is the input times the epilogue's derivative. Where
+// that is 0, so is the product, even of a NaN.
+template <class Use>
+JK_INLINE void WithLoader(const Input& in, Use use) {
+  const void *data = in.data, *saved = in.saved;
+  const Vec low = Splat(in.clamp.low), high = Splat(in.clamp.high);
+  WithType(in.type, [&](auto type) JK_LAMBDA {
+    constexpr Type kType = decltype(type)::value;
+    if (!saved) {
+      use([=](Index at, Index n) JK_LAMBDA { return LoadAs<kType>(data, at, n); });
+    } else if (in.saved_is_output) {
+      use([=](Index at, Index n) JK_LAMBDA {
+        return Inside(LoadAs<kType>(saved, at, n), low, high, LoadAs<kType>(data, at, n));
+      });
+    } else {
+      use([=](Index at, Index n) JK_LAMBDA {
+        const Vec derivative = LoadAs<kType>(saved, at, n);
+        return derivative == 0.0f ? Vec{} : derivative * LoadAs<kType>(data, at, n);
+      });
+    }
+  });
+}
+
+void Read(const Input& from, const Rows& r, float* to, Index pitch) {
+  WithLoader(from, [&](auto load) JK_LAMBDA {
+    ForEachVector(r, pitch,
+                  [&](Index at, Index own, Index n) JK_LAMBDA { Store(to + own, load(at, n)); });
+  });
+}
+
+void SumColumns(const Input& from, const Rows& r, float* to) {
+  constexpr Index kRows = 16;  // few enough for their cache lines to last from vector to vector
+  WithLoader(from, [&](auto load) JK_LAMBDA {
+    for (Index first = 0; first < r.rows; first += kRows) {
+      const Index end = Min(first + kRows, r.rows);
+      ForEachVector(r.count, [&](Index c, Index n) JK_LAMBDA {
+        Vec sum{};
+        for (Index row = first; row < end; ++row) sum += load(r.at + row * r.step + c, n);
+        Store(to + c, Load(to + c) + sum);
+      });
+    }
+  });
+}
+
+void SumRows(const Input& from, const Rows& r, float* to) {
+  WithLoader(from, [&](auto load) JK_LAMBDA {
+    for (Index row = 0, at = r.at; row < r.rows; ++row, at += r.step) {
+      Vec sum{};
+      ForEachVector(r.count, [&](Index c, Index n) JK_LAMBDA { sum += load(at + c, n); });
+      to[row] += Total(sum);
+    }
+  });
+}
+
+template <Type kType, class Function>
+void WriteAs(const float* from, Index pitch, const Output& out, const Rows& r) {
+  const Vec low = Splat(out.clamp.low), high = Splat(out.clamp.high);
+  const bool clamped = IsClamped(out.clamp);
+  const float alpha = out.activation.alpha;
+  const void* const residual = out.residual;
+  void *const values = out.data, *const derivatives = out.derivative;
+  ForEachVector(r, pitch, [&](Index at, Index own, Index n) JK_LAMBDA {
+    Vec z = Load(from + own);
+    if (residual) z += LoadAs<kType>(residual, at, n);
+    const Activated y = Function::At(z, alpha);
+    StoreAs<kType>(values, at, clamped ? AtMost(AtLeast(y.value, low), high) : y.value, n);
+    if (!derivatives) return;
+    StoreAs<kType>(derivatives, at,
+                   clamped ? Inside(y.value, low, high, y.derivative) : y.derivative, n);
+  });
+}
+
+template <Type kType, class... Functions>
+JK_INLINE auto FindWriter(int activation, List<Functions...>) {
+  static constexpr decltype(&WriteAs<kType, Identity>) kWriters[] = {WriteAs<kType, Functions>...};
+  return kWriters[activation];
+}
+
+void Write(const float* from, Index pitch, const Output& to, const Rows& r) {
+  WithType(to.type, [&](auto type) JK_LAMBDA {
+    FindWriter<decltype(type)::value>(to.activation.index, Activations())(from, pitch, to, r);
+  });
+}
+
+void Add(const float* from, Index pitch, float* to, const Rows& r) {
+  ForEachVector(r, pitch, [&](Index at, Index own, Index n) JK_LAMBDA {
+    StoreLanes(to + at, LoadLanes<Vec>(to + at, n) + LoadLanes<Vec>(from + own, n), n);
+  });
+}
+
+}  // namespace jk::JK_ISA

@@ -1,0 +1,67 @@
+"""The direct kernels of csrc/dwconv/, for depthwise layers and narrow groups."""
+
+from typing import Any
+
+from jkernels._backends.convolution import Problem
+from jkernels._backends.cpu.convolution import NativeKernel, is_nchw
+
+MAX_NCHW_STRIDE = 8
+MAX_FLAT_WIDTH = 2048  # Its blocks are whole rows.
+
+
+class Dwconv(NativeKernel):
+    def not_preferred(self, problem: Problem) -> str | None:
+        if problem.groups == 1 and not problem.op.is_depthwise:
+            return "its GEMM cannot take so wide a window"
+        return super().not_preferred(problem)
+
+    def backward_weights(self, problem: Problem, w: Any, undo: bool = False) -> Any:
+        """From dy to dx, each group's inputs and outputs are exchanged."""
+        op, groups = problem.op, problem.groups
+        inputs, outputs = (op.in_per_group, op.out_per_group)[:: -1 if undo else 1]
+        if inputs == outputs == 1:
+            return w
+        if op.channels_first:
+            by_group = w.reshape(problem.weight_batch * groups, outputs, inputs, -1)
+            return by_group.swapaxes(1, 2).reshape(w.shape)
+        return w.reshape(-1, inputs, groups, outputs).swapaxes(1, 3).reshape(w.shape)
+
+
+class Nhwc(Dwconv):
+    """It takes either layout, and transposes each channels-first block in cache."""
+
+    name = "dwconv_nhwc"
+
+    def not_preferred(self, problem: Problem) -> str | None:
+        if problem.groups * problem.op.out_per_group < 4:
+            return "under 4 channels do not fill its vectors"
+        return super().not_preferred(problem)
+
+
+class Nchw(Dwconv):
+    name = "dwconv_nchw"
+
+    def unsupported(self, problem: Problem) -> str | None:
+        if (
+            problem.op.packed
+            or not is_nchw(problem)
+            or problem.op.axes[-1].stride > MAX_NCHW_STRIDE
+        ):
+            return f"it takes channels-first strides up to {MAX_NCHW_STRIDE}, and no segment_ids"
+        return super().unsupported(problem)
+
+
+class NchwFlat(Nchw):
+    name = "dwconv_nchw_flat"
+
+    def unsupported(self, problem: Problem) -> str | None:
+        *_, row = axes = problem.op.axes
+        is_centred = (
+            row.taps in (3, 5, 7) and row.low == row.high == row.extent // 2 == row.taps // 2
+        )
+        if not is_centred or row.size > MAX_FLAT_WIDTH or any(a.stride > 1 for a in axes):
+            return f"it takes rows of up to {MAX_FLAT_WIDTH}, 3, 5 or 7 centred taps, and no stride"
+        return super().unsupported(problem)
+
+
+NHWC, NCHW, NCHW_FLAT = Nhwc(), Nchw(), NchwFlat()

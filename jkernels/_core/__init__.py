@@ -1,0 +1,1 @@
+"""What every op gets: a primitive, `vmap`, derivatives, sharding, and the choice of a kernel."""

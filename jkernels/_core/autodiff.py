@@ -1,0 +1,63 @@
+"""The primitive's JVP and transpose: by an op's own rules, or else from its definition."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import ad
+
+from jkernels._backends import DEFINITION
+from jkernels._core import lowering, sharding
+from jkernels._core.kernel import Configuration
+from jkernels._core.op import Arrays, Names, Op, WithDerivatives
+
+
+def jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, op: Op, operands: Names, results: Names
+) -> tuple[list[Any], list[Any]]:
+    given, moving = dict(zip(operands, primals, strict=True)), _nonzero(operands, tangents)
+    if isinstance(op, WithDerivatives):
+        found, moved = op.jvp(results, given, moving)
+    else:
+        found, moved = partial_jvp(_by_definition(op, operands, results), given, moving)
+    zeros = {name: ad.Zero(jax.typeof(found[name]).to_tangent_aval()) for name in results}
+    return [found[name] for name in results], [(zeros | moved)[name] for name in results]
+
+
+def transpose(
+    cotangents: Sequence[Any], *arrays: Any, op: Op, operands: Names, results: Names
+) -> list[Any]:
+    known = dict(zip(operands, arrays, strict=True))
+    unknown = {n: known.pop(n).aval for n in operands if ad.is_undefined_primal(known[n])}
+    if not (given := _nonzero(results, cotangents)):
+        return [None] * len(operands)
+    if isinstance(op, WithDerivatives):
+        found = op.transpose(known, unknown, given)
+    else:
+        function = _by_definition(op, operands, tuple(given))
+        zeros = {name: sharding.zeros(like) for name, like in unknown.items()}
+        (found,) = jax.vjp(lambda own: function(known | own), zeros)[1](given)
+    return [found[n].astype(unknown[n].dtype) if n in found else None for n in operands]
+
+
+def partial_jvp(
+    function: Callable[[Arrays], Arrays], primals: Arrays, tangents: Arrays
+) -> tuple[Arrays, Arrays]:
+    """`jax.jvp`, in only those of the arrays that have tangents."""
+    moving = {name: primals[name] for name in tangents}
+    return jax.jvp(lambda own: function(primals | own), (moving,), (tangents,))
+
+
+def _by_definition(op: Op, operands: Names, results: Names) -> Callable[[Arrays], Arrays]:
+    def function(arrays: Arrays) -> Arrays:
+        like = jax.typeof(arrays[operands[0]])
+        problem = lowering.describe(op, operands[0], like, results, "any")
+        own = lowering.as_function(problem, Configuration(DEFINITION), operands, like)
+        return dict(zip(results, own(*(arrays[name] for name in operands)), strict=True))
+
+    return function
+
+
+def _nonzero(names: Names, arrays: Sequence[Any]) -> Arrays:
+    pairs = zip(names, arrays, strict=True)
+    return {n: a for n, a in pairs if type(a) is not ad.Zero and a.dtype != jax.dtypes.float0}

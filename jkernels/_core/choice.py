@@ -1,0 +1,106 @@
+"""The candidate configurations of a problem, and the choice among them."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from jkernels._backends import BACKENDS, DEFINITION
+from jkernels._core.kernel import Kernel
+from jkernels._core.op import Problem
+
+
+class Candidate(NamedTuple):
+    backend: str
+    configuration: Any  # None if it is unsupported
+    unsupported: str | None = None
+    not_preferred: str | None = None
+
+
+def candidates(problem: Problem) -> Iterator[Candidate]:
+    """The preferred configurations, the best guess first; then the others; then what cannot run.
+
+    It is lazy, since ranking a Pallas kernel's tiles takes a while.
+    """
+    later, rejected = [], []
+    for name in sorted(BACKENDS, key=lambda name: BACKENDS[name].platform != problem.platform):
+        kernels = []
+        for kernel, reason in _verdicts(name, problem):
+            if kernel and not reason:
+                kernels.append(kernel)
+            else:
+                rejected.append(Candidate(name, None, unsupported=reason))
+        if kernels and (reason := _not_preferred(name, kernels[0], problem)):
+            later.append(_configured(name, kernels, problem, reason))
+        else:
+            yield from _configured(name, kernels, problem, None)
+    for others in later:
+        yield from others
+    yield from rejected
+
+
+def choose(problem: Problem) -> Candidate:
+    """The first candidate, of the backend that the op names if it names one."""
+    named = problem.op.implementation
+    if problem.is_empty and BACKENDS[named or "xla"].platform == problem.platform:
+        named = "xla"
+    found = next(c for c in candidates(problem) if named in (None, c.backend))
+    if found.unsupported:
+        raise ValueError(
+            f"implementation={named!r} cannot run this {problem.op.name}: {found.unsupported}. "
+            "Leave implementation out to choose one that can"
+        )
+    return found
+
+
+def why_not_a_kernel(problem: Problem) -> str:
+    """Why the default is `xla`."""
+    for own in candidates(problem):
+        if BACKENDS[own.backend].platform == problem.platform:
+            return f"not the {own.backend} kernel, because {own.unsupported or own.not_preferred}"
+    return f"there are no kernels for {problem.platform}"
+
+
+def _verdicts(name: str, problem: Problem) -> list[tuple[Kernel | None, str | None]]:
+    """A backend's kernels for a problem, each with the reason if it cannot run it."""
+    backend, op = BACKENDS[name], problem.op.name
+    if name == "xla" and op not in backend.kernels:
+        return [(DEFINITION, None)]
+    if backend.platform not in (None, problem.platform):
+        reason = (
+            f"it runs on {backend.platform}, and this program is compiled for {problem.platform}"
+        )
+    elif op not in backend.kernels:
+        reason = f"it has no kernel for a {op}"
+    elif backend.platform and any(map(jax.export.is_symbolic_dim, problem.shape("x"))):
+        reason = "it takes no symbolic shapes"
+    elif backend.platform and problem.is_empty:
+        reason = "the arrays are empty"
+    elif not (reason := backend.unsupported(problem) or ""):
+        return [(k, k.unsupported(k.share(problem)[0])) for k in backend.kernels[op](problem)]
+    return [(None, reason)]
+
+
+def _not_preferred(name: str, best: Kernel, problem: Problem) -> str | None:
+    """If a backend's best kernel is not preferred, neither are its others."""
+    if name == "xla":
+        return None
+    if problem.exporting:
+        return "an exported program must run without it"
+    if problem.auto_sharded:
+        return (
+            "under Auto mesh axes it would gather the arrays on every device "
+            "(Explicit axes and shard_map keep it)"
+        )
+    own, _ = best.share(problem)
+    if own.dtype != problem.dtype:
+        return "it cannot fuse this epilogue, and would have to run in float32 to round only once"
+    return best.not_preferred(own)
+
+
+def _configured(
+    name: str, kernels: list[Kernel], problem: Problem, not_preferred: str | None
+) -> Iterator[Candidate]:
+    for kernel in kernels:
+        for configuration in kernel.configurations(kernel.share(problem)[0]):
+            yield Candidate(name, configuration, not_preferred=not_preferred)

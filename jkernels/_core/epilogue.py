@@ -1,0 +1,187 @@
+"""The steps that follow an op's sums, as oneDNN's post-ops do."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jkernels._core import activations
+
+
+def sum_dtype(dtype: DTypeLike) -> jnp.dtype:
+    """The type in which arrays of `dtype` are summed."""
+    return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Binary:
+    """A "scale" or a "bias" has a number for each channel. A "residual" is shaped like y."""
+
+    kind: str
+    operand: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Activation:
+    kind: ClassVar = "activation"
+    name: str
+    alpha: float | None = None
+
+    def value(self, z: Array) -> Array:
+        row = activations.FUNCTIONS[self.name]
+        return (row.value or row.plain)(z, *self._parameters)
+
+    def derivative(self, z: Array) -> Array:
+        return activations.FUNCTIONS[self.name].derivative(z, *self._parameters)
+
+    @property
+    def _parameters(self) -> tuple[float, ...]:
+        return () if self.alpha is None else (self.alpha,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Clamp:
+    """Its derivative at a bound is 0. It is false if it has no bound."""
+
+    kind: ClassVar = "clamp"
+    low: float = -math.inf
+    high: float = math.inf
+
+    def __bool__(self) -> bool:
+        return (self.low, self.high) != (-math.inf, math.inf)
+
+    def value(self, y: Array) -> Array:
+        y = y if self.low == -math.inf else jnp.maximum(y, self.low)
+        return y if self.high == math.inf else jnp.minimum(y, self.high)
+
+    def mask(self, y: Array, values: Array) -> Array:
+        """`values` where y is strictly between the bounds, and 0 elsewhere."""
+        if not self:
+            return values
+        if self.high == math.inf:
+            return jnp.where(y > self.low, values, 0.0)
+        is_inside = y < self.high if self.low == -math.inf else (y > self.low) & (y < self.high)
+        return jnp.where(is_inside, values, 0.0)
+
+
+Step = Binary | Activation | Clamp
+
+
+def named_activation(name: str) -> Activation | Clamp:
+    if name in activations.CLAMPS:
+        return Clamp(*activations.CLAMPS[name])
+    return Activation(name, activations.FUNCTIONS[name].alpha)
+
+
+@dataclasses.dataclass(frozen=True)
+class Nonlinearity:
+    """An activation and then a clamp. It is false if it has neither.
+
+    Its backward pass needs one *saved* array. That is the output where the output shows the
+    derivative, and otherwise the derivative.
+    """
+
+    activation: Activation | None = None
+    clamp: Clamp = dataclasses.field(default_factory=Clamp)
+
+    def __bool__(self) -> bool:
+        return bool(self.activation or self.clamp)
+
+    def saves_output(self, dtype: DTypeLike) -> bool:
+        # A 16-bit output rounds 5.99 to 6, and so cannot tell whether a bound other than 0 acted.
+        is_at_zero = self.clamp.low in (0, -math.inf) and self.clamp.high in (0, math.inf)
+        return not self.activation and (jnp.dtype(dtype).itemsize >= 4 or is_at_zero)
+
+    def activate(self, z: Array) -> Array:
+        return self.activation.value(z) if self.activation else z
+
+    def value(self, z: Array) -> Array:
+        return self.clamp.value(self.activate(z))
+
+    def derivative(self, z: Array) -> Array:
+        unclamped = self.activation.derivative(z) if self.activation else jnp.ones_like(z)
+        return self.clamp.mask(self.activate(z), unclamped)
+
+    def times_derivative(self, saved: Array | None, dy: Array) -> Array:
+        """In the type of sums. Where the derivative is 0, so is the product, even of a NaN."""
+        dy = dy.astype(sum_dtype(dy.dtype))
+        if saved is None:
+            return dy
+        if self.saves_output(saved.dtype):
+            return self.clamp.mask(saved, dy)
+        return jnp.where(saved == 0, 0, dy) * saved.astype(dy.dtype)
+
+    def differentiable(self, z: Array) -> Array:
+        """`value`, for use outside the kernels, with the derivative that they give it."""
+
+        def jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+            (z,), (tz,) = primals, tangents
+            return value(z), self.derivative(z) * tz if self.activation else self.clamp.mask(z, tz)
+
+        value = jax.custom_jvp(lambda z: self.value(z))
+        value.defjvp(jvp)
+        return value(z)
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """Steps in any order. It is false if it has none."""
+
+    steps: tuple[Step, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.steps)
+
+    @property
+    def operands(self) -> dict[str, str]:
+        """The kind of step that each operand belongs to."""
+        return {step.operand: step.kind for step in self.steps if isinstance(step, Binary)}
+
+    def then(self, step: Activation | Clamp | str) -> "Epilogue":
+        """With one more step. A binary step is given as its kind, which also names its operand."""
+        steps = self.steps
+        if isinstance(step, str):
+            earlier = [*self.operands.values()].count(step)
+            return Epilogue((*steps, Binary(step, f"{step}{earlier or ''}")))
+        if isinstance(step, Clamp) and steps and isinstance(last := steps[-1], Clamp):
+            bounds = (min(max(bound, step.low), step.high) for bound in (last.low, last.high))
+            steps, step = steps[:-1], Clamp(*bounds)
+        return Epilogue((*steps, step)) if step else self
+
+    def matching(self, kinds: Sequence[str], names: Sequence[str] = activations.NAMES) -> int:
+        """The length of the longest prefix that has these kinds, in order, and these names."""
+        left = iter(kinds)
+        for index, step in enumerate(self.steps):
+            if step.kind not in left or (isinstance(step, Activation) and step.name not in names):
+                return index
+        return len(self.steps)
+
+    def split(self, count: int) -> tuple["Epilogue", "Epilogue"]:
+        return Epilogue(self.steps[:count]), Epilogue(self.steps[count:])
+
+    @property
+    def nonlinearity(self) -> Nonlinearity:
+        """The activation and the clamp that it ends in."""
+        steps = [None, None, *self.steps]
+        clamp = steps[-1] if isinstance(steps[-1], Clamp) else Clamp()
+        last = steps[-1 - bool(clamp)]
+        return Nonlinearity(last if isinstance(last, Activation) else None, clamp)
+
+    def split_at_nonlinearity(self) -> tuple["Epilogue", "Epilogue"]:
+        own = self.nonlinearity
+        return self.split(len(self.steps) - bool(own.activation) - bool(own.clamp))
+
+    def apply(self, z: Array, operands: Mapping[str, Array]) -> Array:
+        """In plain JAX, given operands that broadcast against z."""
+        for step in self.steps:
+            if isinstance(step, Binary):
+                operand = operands[step.operand].astype(z.dtype)
+                z = z * operand if step.kind == "scale" else z + operand
+            else:
+                z = Epilogue((step,)).nonlinearity.differentiable(z)
+        return z

@@ -1,0 +1,65 @@
+"""What a backend offers: kernels, and their configurations."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jkernels._core.epilogue import Epilogue, sum_dtype
+from jkernels._core.op import Arrays, Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Configuration:
+    kernel: "Kernel"
+    isa: str | None = None
+    tile: Hashable = None
+
+    def __str__(self) -> str:
+        return ", ".join(str(part) for part in (self.kernel.name, self.isa, self.tile) if part)
+
+
+class Kernel(abc.ABC):
+    """One way to run one op. It knows nothing of transforms, sharding or other kernels."""
+
+    name: str
+
+    def unsupported(self, problem: Problem) -> str | None:
+        """Why it cannot run this problem."""
+        return None
+
+    def not_preferred(self, problem: Problem) -> str | None:
+        """Why XLA is the better default for a problem that it can run."""
+        return None
+
+    def fused_steps(self, epilogue: Epilogue) -> int:
+        """How long a prefix of the epilogue it applies itself."""
+        return len(epilogue.steps)
+
+    def configurations(self, problem: Problem) -> Iterable[Configuration]:
+        """The best guess first."""
+        return [Configuration(self)]
+
+    @abc.abstractmethod
+    def run(self, problem: Problem, configuration: Any, arrays: Arrays) -> Arrays:
+        """The operands have the shapes of `problem.shape`. The results are reshaped to them."""
+
+    def share(self, problem: Problem) -> tuple[Problem, Epilogue]:
+        """Its part of a problem, and the steps that it leaves to the core.
+
+        If it leaves any, its part is in the type of sums, so that y is rounded only once.
+        """
+        epilogue = problem.op.epilogue
+        fused, rest = epilogue.split(self.fused_steps(epilogue))
+        if not rest or "y" not in problem.results:
+            return problem, Epilogue()
+        results = tuple(name for name in problem.results if name != "derivative")
+        op = problem.op.replace(epilogue=fused)
+        return problem.replace(op=op, results=results, dtype=sum_dtype(problem.dtype)), rest
+
+
+class Backend(NamedTuple):
+    title: str  # for `explain`
+    platform: str | None  # None for all
+    unsupported: Callable[[Problem], str | None]  # why none of its kernels can run a problem
+    kernels: Mapping[str, Callable[[Problem], Sequence[Kernel]]]  # by op, the best guess first

@@ -1,0 +1,74 @@
+"""From the primitive to a kernel: chosen for each platform, and run on one device's flat arrays."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jkernels._core import choice, sharding
+from jkernels._core.kernel import Configuration
+from jkernels._core.op import Arrays, Names, Op, Problem
+
+
+def describe(
+    op: Op, name: str, like: Any, results: Names, platform: str, devices: int = 1
+) -> Problem:
+    """What one device has to do, given the type of the batched operand `name`."""
+    shape = sharding.local_shape(op, name, like)
+    weight_batch, batch = map(math.prod, op.leading(name, shape))
+    sizes = weight_batch, batch, op.groups(name, shape)
+    return Problem(op, results, *sizes, like.dtype, platform, sharding.is_auto(like, devices))
+
+
+def run(problem: Problem, configuration: Configuration, arrays: Arrays) -> Arrays:
+    """The kernel, and then the steps of the epilogue that it does not fuse."""
+    own, rest = configuration.kernel.share(problem)
+    given = {
+        name: array.astype(own.dtype) if rest and own.op.layout(name).is_activation else array
+        for name, array in arrays.items()
+        if name not in rest.operands
+    }
+    found = configuration.kernel.run(own, configuration, given)
+    found = {name: array.reshape(own.shape(name)) for name, array in found.items()}
+    if rest:
+        found |= problem.op.finish(rest, found["y"], arrays, problem.results, problem.dtype)
+    return found
+
+
+def as_function(
+    problem: Problem, configuration: Configuration, operands: Names, like: Any
+) -> Callable[..., list[jax.Array]]:
+    """The primitive as ordinary JAX operations and the kernel's own."""
+    op = problem.op
+
+    def local(*arrays: jax.Array) -> list[jax.Array]:
+        flat = {n: a.reshape(problem.shape(n)) for n, a in zip(operands, arrays, strict=True)}
+        found = op.compose(problem, functools.partial(run, problem, configuration), flat)
+        return [
+            found[n].reshape(op.shape(n, operands[0], arrays[0].shape)) for n in problem.results
+        ]
+
+    return sharding.on_each_device(local, op, operands, problem.results, like)
+
+
+def lower(
+    platform: str,
+    ctx: mlir.LoweringRuleContext,
+    *values: Any,
+    op: Op,
+    operands: Names,
+    results: Names,
+) -> Sequence[Any]:
+    like, module = ctx.avals_in[0], ctx.module_context
+    axes: Any = module.axis_context  # Inside shard_map it has a mesh instead of a count.
+    devices = axes.num_devices if hasattr(axes, "num_devices") else axes.mesh.size
+    problem = describe(op, operands[0], like, results, platform, devices)
+    problem = problem.replace(exporting=module.lowering_parameters.for_export)
+    function = as_function(problem, choice.choose(problem).configuration, operands, like)
+
+    # Which manual axes an array varies over has been checked, and is no concern of a kernel's.
+    plain = [t.update(manual_axis_type=jax.sharding.ManualAxisType()) for t in ctx.avals_in]
+    return mlir.lower_fun(function, multiple_results=True)(ctx.replace(avals_in=plain), *values)

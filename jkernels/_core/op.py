@@ -1,0 +1,155 @@
+"""An op, and a problem: one device's share of a call to it."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from jkernels._core.epilogue import Epilogue, sum_dtype
+
+Names = tuple[str, ...]
+Arrays = dict[str, Array]
+
+
+class Layout(NamedTuple):
+    """An array's own axes, which follow those of the weight batch and any of the batch."""
+
+    sizes: tuple[int, ...]  # with the channels of one group
+    channel_axis: int | None  # counted from the end; None if all the groups share the array
+    batched: bool = True  # A result that is not is a sum over the batch, in the type of sums.
+
+    @property
+    def is_activation(self) -> bool:
+        return self.batched and self.channel_axis is not None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Op(abc.ABC):
+    """A function of named arrays, among them "x" and "y". Subclasses add its static parameters.
+
+    It treats each element of the batch, and each group of channels, on its own. So those are the
+    axes that may be divided among devices, and an op does not record their sizes.
+    """
+
+    name: ClassVar[str]  # under which backends list its kernels
+
+    epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)  # applied to y
+    implementation: str | None = None
+    weight_axes: int = 0  # The weight batch: leading axes of every array, which `vmap` adds.
+
+    @abc.abstractmethod
+    def own_layout(self, name: str) -> Layout:
+        """Of an operand or a result. The epilogue's need none."""
+
+    @abc.abstractmethod
+    def definition(self, **operands: Array) -> Arrays:
+        """The results before the epilogue, in plain JAX, for one batch axis and no weight batch."""
+
+    def compose(
+        self, problem: "Problem", run: Callable[[Arrays], Arrays], arrays: Arrays
+    ) -> Arrays:
+        """The results on one device, where `run` is the chosen kernel."""
+        return run(arrays)
+
+    def title(self, problem: "Problem") -> str:
+        """For `explain`."""
+        return f"{self.name} of {problem.type_of('x')}"
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def layout(self, name: str) -> Layout:
+        kind = self.epilogue.operands.get(name)
+        if not kind:
+            return self.own_layout("y" if name == "derivative" else name)
+        y: Any = self.own_layout("y")
+        return y if kind == "residual" else Layout((y.sizes[y.channel_axis],), -1, batched=False)
+
+    def own_shape(self, name: str, groups: int) -> tuple[int, ...]:
+        sizes, axis, _ = self.layout(name)
+        return tuple(n * groups if i == axis else n for i, n in enumerate(sizes, -len(sizes)))
+
+    def groups(self, name: str, shape: Sequence[int]) -> int:
+        """How many the array `name` has, if this is its shape."""
+        layout: Any = self.layout(name)
+        return shape[layout.channel_axis] // layout.sizes[layout.channel_axis]
+
+    def leading(self, name: str, facts: Sequence[Any]) -> tuple[tuple, tuple]:
+        """Of facts about an array's axes, those about the weight batch and about the batch."""
+        end = len(facts) - len(self.layout(name).sizes)
+        return tuple(facts[: self.weight_axes]), tuple(facts[self.weight_axes : end])
+
+    def shape(self, name: str, like_name: str, like: Sequence[int]) -> tuple[int, ...]:
+        """Of the array `name`, given that of a batched one."""
+        weights, batch = self.leading(like_name, like)
+        own = self.own_shape(name, self.groups(like_name, like))
+        return *weights, *(batch if self.layout(name).batched else ()), *own
+
+    def against_y(self, operand: Array, ndim: int) -> Array:
+        """An operand of the epilogue, reshaped to broadcast against a y of so many axes."""
+        if operand.ndim == ndim:
+            return operand
+        channels = ndim + (self.own_layout("y").channel_axis or 0)
+        return jnp.expand_dims(operand, [i for i in range(operand.ndim - 1, ndim) if i != channels])
+
+    def finish(
+        self, steps: Epilogue, z: Array, arrays: Mapping[str, Array], results: Names, dtype: Any
+    ) -> Arrays:
+        """Applies the last steps of the epilogue in plain JAX, and rounds to `dtype`."""
+        operands = {name: self.against_y(arrays[name], z.ndim) for name in steps.operands}
+        earlier, last = steps.split_at_nonlinearity()
+        z = earlier.apply(z, operands)
+        found = {"y": last.apply(z, {})}
+        if "derivative" in results:
+            found["derivative"] = last.nonlinearity.derivative(z)
+        return {name: array.astype(dtype) for name, array in found.items()}
+
+
+class WithDerivatives(Op):
+    """An op with a backward kernel, whose rules bind that in place of the definition."""
+
+    @abc.abstractmethod
+    def jvp(self, results: Names, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        """The results and their tangents. A tangent that is left out is zero, in and out."""
+
+    @abc.abstractmethod
+    def transpose(self, known: Arrays, unknown: dict[str, Any], cotangents: Arrays) -> Arrays:
+        """The cotangents of the operands that are `unknown`, and given by their types."""
+
+
+OpType = TypeVar("OpType", bound=Op)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem(Generic[OpType]):
+    """What a kernel is asked to do. Each index of the weight batch has its own `batch` of x."""
+
+    op: OpType
+    results: Names
+    weight_batch: int
+    batch: int
+    groups: int
+    dtype: jnp.dtype
+    platform: str
+    auto_sharded: bool = False
+    exporting: bool = False
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.shape("x") or 0 in self.shape("y")
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        batch = (self.batch,) if self.op.layout(name).batched else ()
+        return self.weight_batch, *batch, *self.op.own_shape(name, self.groups)
+
+    def result_dtype(self, name: str) -> jnp.dtype:
+        return self.dtype if self.op.layout(name).batched else sum_dtype(self.dtype)
+
+    def type_of(self, name: str) -> str:
+        return f"{self.dtype}[{','.join(map(str, self.shape(name)[self.weight_batch == 1 :]))}]"
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)

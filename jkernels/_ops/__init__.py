@@ -1,0 +1,1 @@
+"""The ops, with the public functions and their argument checks."""

@@ -1,0 +1,1 @@
+"""Convolution: general, depthwise, pointwise and transposed, and over sequences."""

@@ -1,0 +1,138 @@
+"""The convolution op: its geometry, its arrays and its definition."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jkernels._core.geometry import Axis
+from jkernels._core.op import Arrays, Layout, Op, Problem
+
+Precision = tuple[lax.Precision, lax.Precision] | None
+
+# The array that each other one is shaped like. A "t" marks a tangent, and a "d" a gradient.
+_LIKE = {mark + name: name for mark in "td" for name in ("x", "y", "w", "bias")} | {"saved": "y"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Convolution(Op):
+    """What the three passes of a convolution share. Those are in passes.py.
+
+    A `packed` one is causal, over sequences laid end to end. It takes `segment_positions`, the
+    number of earlier inputs in each output's sequence, and ignores taps that reach further back.
+    """
+
+    name: ClassVar = "convolution"
+    step: ClassVar[str]  # "forward", "tangent" or "backward"
+
+    axes: tuple[Axis, ...]
+    in_per_group: int = 1
+    out_per_group: int = 1
+    channels_first: bool = False
+    packed: bool = False
+    weight_dtype: jnp.dtype = jnp.dtype(jnp.float32)  # noqa: RUF009 (a dtype is immutable)
+    precision: Precision = None
+    transposed: bool = False  # The user's forward pass is this convolution's backward pass.
+
+    @property
+    def is_backward(self) -> bool:
+        return self.step == "backward"
+
+    @property
+    def rank(self) -> int:
+        return len(self.axes)
+
+    @property
+    def kernel(self) -> tuple[int, ...]:
+        return tuple(axis.taps for axis in self.axes)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.in_per_group == 1
+
+    @property
+    def is_pointwise(self) -> bool:
+        return max(self.kernel) == 1
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether it is over a sequence, with each output's last tap on its own token."""
+        a = self.axes[0]
+        return self.rank == a.stride == 1 and (a.low, a.high) == (a.extent - 1, 0)
+
+    @property
+    def channel_axis(self) -> int:
+        """Of x and y, counted from the end."""
+        return -1 - self.rank if self.channels_first else -1
+
+    @property
+    def lax_precision(self) -> Any:
+        return lax.Precision.HIGHEST if self.is_depthwise else self.precision
+
+    def arrange(self, spatial: Sequence[Any], channels: Any, *inputs: Any) -> tuple:
+        """Orders facts about the own axes of x or y; or of w, with one about its inputs too."""
+        return (
+            (channels, *inputs, *spatial) if self.channels_first else (*spatial, *inputs, channels)
+        )
+
+    def own_layout(self, name: str) -> Layout:
+        name = _LIKE.get(name, name)
+        if name == "bias":
+            return Layout((self.out_per_group,), -1, batched=False)
+        if name == "w":
+            sizes = self.arrange(self.kernel, self.out_per_group, self.in_per_group)
+            return Layout(sizes, -len(sizes) if self.channels_first else -1, batched=False)
+        spatial = [a.size if name == "x" else a.out_size for a in self.axes]
+        if name == "segment_positions":
+            return Layout(self.arrange(spatial, 1), None)
+        channels = {"x": self.in_per_group, "y": self.out_per_group}[name]
+        return Layout(self.arrange(spatial, channels), self.channel_axis)
+
+    def definition(self, **operands: Array) -> Arrays:
+        """The forward pass of one that is not packed."""
+        x, padding = self.crop(operands["x"])
+        space = "DHW"[-self.rank :]
+        data = "N" + "".join(self.arrange(space, "C"))
+        y = lax.conv_general_dilated(
+            x,
+            operands["w"],
+            window_strides=[axis.stride for axis in self.axes],
+            padding=padding,
+            rhs_dilation=[axis.dilation for axis in self.axes],
+            dimension_numbers=(data, "".join(self.arrange(space, "O", "I")), data),
+            feature_group_count=self.groups("x", x.shape),
+            precision=self.lax_precision,
+        )
+        return {"y": y}
+
+    def crop(self, x: Array) -> tuple[Array, list[tuple[int, int]]]:
+        """Applies the negative amounts of padding, and returns the padding that is left to do.
+
+        XLA's CPU backend reads out of bounds when one operation does both, up to JAX 0.11.2.
+        """
+        left = []
+        for dim, axis in enumerate(self.axes, 1 + self.channels_first):
+            first = min(max(-axis.low, 0), axis.size)
+            end = max(axis.size + min(axis.high, 0), first)
+            x = lax.slice_in_dim(x, first, end, axis=dim)
+            missing = axis.padded_size - (end - first)
+            before = min(max(axis.low, 0), missing)
+            left.append((before, missing - before))
+        return x, left
+
+    def title(self, problem: Problem) -> str:
+        ungrouped = "pointwise" if self.is_pointwise else "dense"
+        family = (
+            "depthwise" if self.is_depthwise else "grouped" if problem.groups > 1 else ungrouped
+        )
+        step, given = self.step, "x"
+        if self.transposed:
+            step, given = "transposed" if self.is_backward else "transposed derivative", "y"
+        parts = [f"{family} {step} of {problem.type_of(given)}"]
+        for option, field in (("kernel", "taps"), ("stride", "stride"), ("dilation", "dilation")):
+            values = [getattr(axis, field) for axis in self.axes]
+            if option == "kernel" or max(values) > 1:
+                parts.append(f"{option} {'x'.join(map(str, values))}")
+        return ", ".join(parts)

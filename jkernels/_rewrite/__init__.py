@@ -1,0 +1,75 @@
+"""Sends the convolutions of existing code to the kernels."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jkernels._core.placement import placement
+from jkernels._rewrite import nnx, rewrite
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def accelerate(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`fn`, with each `lax` convolution inside it sent to the kernels that are faster.
+
+        apply = jax.jit(jk.accelerate(model.apply))
+
+    A bias, a scale for each channel and an activation of `jax.nn` that follow a convolution are
+    fused with it. Results and gradients are those of `fn`, to rounding. `explain` lists what was
+    taken and what was left.
+
+    The arguments reach `fn` as they are, so any of them may be static. `fn` is traced at each
+    call, and cannot branch on values that it computes. Put `jit` around the result to trace once.
+    """
+    if not callable(fn):
+        raise TypeError(f"accelerate takes a function or a callable model; got {type(fn).__name__}")
+
+    @functools.wraps(fn, updated=())
+    def accelerated(*args: Any, **kwargs: Any) -> Any:
+        return nnx.keeping_updates(rewrite.run, fn, args, kwargs)
+
+    return accelerated
+
+
+def conv_general_dilated(
+    lhs: jax.Array,
+    rhs: jax.Array,
+    window_strides: Sequence[int],
+    padding: str | Sequence[tuple[int, int]],
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers = None,
+    feature_group_count: int = 1,
+    batch_group_count: int = 1,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: jax.NamedSharding | jax.sharding.PartitionSpec | None = None,
+) -> jax.Array:
+    """`jax.lax.conv_general_dilated`, with its arguments, results and errors, on the kernels.
+
+    What they do not take stays with `lax`, and `explain` gives the reason. It can be passed as
+    `conv_general_dilated=` to Flax's `Conv`.
+    """
+    options = [item for item in locals().items() if item[0] not in ("lhs", "rhs")]
+    return _conv_general_dilated(lhs, rhs, _hashable(options), placement((lhs, rhs))[0])
+
+
+# Outside `jit`, rewriting at each call would take longer than most layers.
+@functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
+def _conv_general_dilated(lhs: jax.Array, rhs: jax.Array, options: Any, platform: str) -> jax.Array:
+    return rewrite.run(lambda: lax.conv_general_dilated(lhs, rhs, **dict(options)), platform)
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, np.ndarray | jax.Array):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", tuple)(map(_hashable, value))
+    return value

@@ -1,0 +1,112 @@
+"""Reports which kernel each op in a function gets."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
+
+from jkernels._backends import BACKENDS
+from jkernels._core import activations, choice, lowering
+from jkernels._core.choice import Candidate
+from jkernels._core.epilogue import Activation, Step, named_activation
+from jkernels._core.op import Problem
+from jkernels._core.placement import placement
+from jkernels._core.primitive import op_p
+from jkernels._rewrite import reading
+
+
+class Entry(NamedTuple):
+    """A call to an op, or with no problem and no candidate, a convolution of `lax`."""
+
+    title: str
+    backend: str
+    reason: str
+    problem: Any = None
+    candidate: Any = None
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
+    """Says, for each convolution in `fn(*args, **kwargs)`, which implementation runs, and why.
+
+    `fn` is traced and not run, so `jax.ShapeDtypeStruct`s may stand in for arrays. To see the
+    backward pass too, explain `jax.grad` of a function. Of `accelerate(fn)`, it lists what was
+    taken and fused, and what was left to `lax`.
+    """
+    found = enumerate(entries(fn, *args, **kwargs), 1)
+    lines = [f"{number}. {e.title}\n   {e.backend}: {e.reason}" for number, e in found]
+    return "\n".join(lines) or "No convolutions."
+
+
+def entries(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Entry]:
+    leaves = jax.tree.leaves((args, kwargs))
+    kinds = jax.Array | np.ndarray | jax.ShapeDtypeStruct
+    arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
+
+    def of_arrays(traced: dict[int, Any]) -> None:
+        mixed = [traced.get(i, leaf) for i, leaf in enumerate(leaves)]
+        own, named = jax.tree.unflatten(jax.tree.structure((args, kwargs)), mixed)
+        fn(*own, **named)
+
+    program = jax.make_jaxpr(of_arrays)(arrays)
+    platform, devices = placement([*arrays.values(), *program.consts])
+    eqns = list(_equations(program.jaxpr))
+    devices = max([devices, *map(_devices_named, eqns)])
+    readers = {op_p: _of_op, primitives.conv_general_dilated_p: _of_lax}
+    return [readers[e.primitive](e, platform, devices) for e in eqns if e.primitive in readers]
+
+
+def _devices_named(eqn: JaxprEqn) -> int:
+    """The size of the largest mesh in the shardings of a `jit`, a constraint or a `shard_map`."""
+    meshes = [getattr(leaf, "mesh", leaf) for leaf in jax.tree.leaves(dict(eqn.params))]
+    kinds = jax.sharding.Mesh | jax.sharding.AbstractMesh
+    return max((mesh.size for mesh in meshes if isinstance(mesh, kinds)), default=1)
+
+
+def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _equations(inner)
+
+
+def _of_lax(eqn: JaxprEqn, platform: str, devices: int) -> Entry:
+    x, w = (var.aval.str_short() for var in eqn.invars)
+    found = reading.read(eqn, platform, devices)
+    if isinstance(found, reading.Reading):
+        reason = "it is not a call to jkernels; jkernels.accelerate would take it"
+    else:
+        reason = (
+            f"left to lax: {found if isinstance(found, str) else choice.why_not_a_kernel(found)}"
+        )
+    return Entry(f"lax convolution of {x} with {w}", "xla", reason)
+
+
+def _of_op(eqn: JaxprEqn, platform: str, devices: int) -> Entry:
+    op, operands, results = map(eqn.params.__getitem__, ("op", "operands", "results"))
+    problem = lowering.describe(op, operands[0], eqn.invars[0].aval, results, platform, devices)
+    candidate, title = choice.choose(problem), op.title(problem)
+    if op.epilogue and "y" in results:
+        title += f", with {' and '.join(map(_name, op.epilogue.steps))}"
+    return Entry(title, candidate.backend, _reason(problem, candidate), problem, candidate)
+
+
+def _name(step: Step) -> str:
+    if isinstance(step, Activation):
+        return step.name
+    return next((name for name in activations.CLAMPS if named_activation(name) == step), step.kind)
+
+
+def _reason(problem: Problem, candidate: Candidate) -> str:
+    configuration = candidate.configuration
+    parts = [f"{BACKENDS[candidate.backend].title} {configuration}".strip()]
+    if rest := configuration.kernel.share(problem)[1]:
+        parts.append(f"XLA applies the {' and '.join(map(_name, rest.steps))}")
+    if problem.op.implementation == candidate.backend:
+        parts.append("as asked")
+    elif candidate.backend == "xla":
+        parts.append(choice.why_not_a_kernel(problem))
+    else:
+        parts.append("the default for this shape and type")
+    return "; ".join(parts)

@@ -1,0 +1,142 @@
+"""The C++ kernels outside XLA: under AddressSanitizer, and cross-compiled for NEON."""
+
+import io
+import os
+import platform
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jkernels._backends.cpu import convolution, library
+from jkernels._core.kernel import Configuration
+from jkernels._ops.conv.passes import Backward
+from tests.backends.cpu.cases import EDGES, LARGE, PACKED, kernels_for, random_layers
+from tests.cases import GENERAL, SHARED, assert_close, assert_matches_reference
+from tests.epilogues import Fused
+
+pytestmark = [pytest.mark.host, pytest.mark.build]
+
+STEPS = ("bias", "scale", "bias", "residual", "tanh")
+
+
+def build(folder, *definitions):
+    env = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
+    source = Path(__file__).parent / "native"
+    configure = ["-S", source, "-B", folder, "-GNinja", "-DCMAKE_BUILD_TYPE=Release"]
+    for arguments in ([*configure, *definitions], ["--build", folder]):
+        subprocess.run(["cmake", *arguments], check=True, env=env)
+    return folder / "driver"
+
+
+def encode(problem, kernel, arrays):
+    """A call as native/driver.cc reads it, and the types of its results."""
+    handler, operands = kernel.buffers(problem, arrays)
+    lines = [f"handler {handler}"]
+    for name, value in convolution.attributes(problem, Configuration(kernel, "any")).items():
+        fields = (
+            {f"{name}.{k}": v for k, v in value.items()}
+            if isinstance(value, dict)
+            else {name: value}
+        )
+        lines += [
+            f"{key} {float(v)!r}" if isinstance(v, np.float32) else f"{key} {v}"
+            for key, v in fields.items()
+        ]
+    parts = ["\n".join([*lines, "end 0\n"]).encode()]
+    results = {n: np.empty(problem.shape(n)[1:], problem.result_dtype(n)) for n in problem.results}
+    for name, array in (operands | results).items():
+        kind = library.TYPES.index(array.dtype) if array.dtype in library.TYPES else 0
+        is_sent = name in operands and name != "saved"
+        parts += [f"{name} {array.nbytes} {kind}\n".encode(), np.asarray(array).tobytes() * is_sent]
+    return b"".join([*parts, b"end 0 0\n"]), results
+
+
+def decode(output, results):
+    return {
+        name: np.frombuffer(output.read(like.nbytes), like.dtype).reshape(like.shape)
+        for name, like in results.items()
+    }
+
+
+def training_step(case, kernel):
+    """The bytes of its two calls, and the check of their output."""
+    (x, w, bias, dy), problem = case.draw(), case.problem("cpu")
+    packing = {"segment_positions": case.segment_positions} if problem.op.packed else {}
+    _, steps = problem.op.epilogue.split_at_nonlinearity()
+    if not steps.nonlinearity.saves_output(x.dtype):
+        problem = problem.replace(results=("y", "derivative"))
+    op = Backward(**vars(problem.op) | {"epilogue": steps})
+    back = problem.replace(op=op, results=("dx", "dw", "dbias"))
+    forward, outputs = encode(problem, kernel, {"x": x, "w": w, "bias": bias} | packing)
+    saved = {"saved": dy} if steps else {}  # only for its size
+    backward, gradients = encode(back, kernel, {"dy": dy, "x": x, "w": w} | saved | packing)
+
+    def check(output):
+        y, (dx, dw, dbias) = decode(output, outputs)["y"], decode(output, gradients).values()
+        assert_matches_reference(case, y, (dx, kernel.backward_weights(back, dw, undo=True), dbias))
+
+    return forward + backward, check
+
+
+def with_every_step(case, kernel):
+    fused, problem = Fused(case, STEPS), case.problem("cpu")
+    arrays, _ = fused.draw()
+    given, results = encode(problem.replace(op=fused.op), kernel, arrays)
+    return given, lambda output: assert_close(decode(output, results)["y"], fused.expected(arrays))
+
+
+def run(command, given=b""):
+    return subprocess.run(command, input=given, stdout=subprocess.PIPE, check=True).stdout
+
+
+def check_isas(driver, isas, cases, other_threads=()):
+    calls = []
+    for index, case in enumerate(case.but(bias=True, weight_dtype="float32") for case in cases):
+        problem = case.problem("cpu")
+        makers = [training_step, *[with_every_step] * (index % 3 == 0 and not problem.op.packed)]
+        calls += [(case, k, *make(case, k)) for make in makers for k in kernels_for(problem)]
+    given, outputs = b"".join(call[2] for call in calls), []
+    for isa in isas:
+        output = run([*driver, isa, "5"], given)
+        for threads in other_threads:
+            assert output == run([*driver, isa, threads], given), "the threads changed a result"
+        outputs.append(io.BytesIO(output))
+    for case, kernel, _, check in calls:
+        for isa, output in zip(isas, outputs, strict=True):
+            try:
+                check(output)
+            except AssertionError as error:
+                error.add_note(f"{kernel.name} in {isa}: {case!r}")
+                raise
+    assert not any(output.read() for output in outputs)
+
+
+def test_under_address_sanitizer(tmp_path, monkeypatch):
+    # Fresh scratch is all NaN, so that a result which depends on it shows.
+    monkeypatch.setenv("ASAN_OPTIONS", "max_malloc_fill_size=100000000:malloc_fill_byte=255")
+    # Checks by call compile three times as fast as checks in line.
+    flags = "-O1 -fsanitize=address --param=asan-instrumentation-with-call-threshold=0"
+    driver = build(tmp_path, "-DCMAKE_BUILD_TYPE=None", f"-DCMAKE_CXX_FLAGS={flags}")
+    names = run([driver]).decode().split()
+    assert {"portable", "wide"} <= set(names)
+    check_isas([driver], names, SHARED + GENERAL + EDGES + PACKED + random_layers(3, 60))
+    check_isas([driver], names[:1], LARGE, other_threads=["1"])
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="an Arm processor runs NEON itself")
+def test_neon_under_qemu(tmp_path, require):
+    compiler, qemu = shutil.which("aarch64-linux-gnu-g++"), shutil.which("qemu-aarch64")
+    require(compiler and qemu, "g++-aarch64-linux-gnu and qemu-user")
+    driver = build(
+        tmp_path,
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        f"-DCMAKE_CXX_COMPILER={compiler}",
+        "-DCMAKE_EXE_LINKER_FLAGS=-static",
+    )
+    assert run([qemu, driver]).split()[0] == b"neon"
+    check_isas([qemu, driver], ["neon"], SHARED + EDGES + PACKED + random_layers(4, 40))

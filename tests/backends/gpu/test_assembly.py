@@ -1,0 +1,73 @@
+"""The whole way to Hopper machine code, with NVIDIA's compiler and no card. Needs --assemble."""
+
+import functools
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import topologies
+
+import jkernels as jk
+from benchmarks import layers
+
+pytestmark = [pytest.mark.assemble, pytest.mark.optimised]
+
+H100 = """
+gpu_device_info {
+  threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: 2048
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98  cuda_compute_capability { major: 9 }
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  memory_bandwidth: 3352320000000  l2_cache_size: 52428800  device_memory_size: 84978434048
+}
+platform_name: "CUDA"  dnn_version_info { major: 9 minor: 7 }  device_description_str: "NVIDIA H100"
+"""
+
+
+@pytest.fixture(scope="module")
+def card():
+    jax.devices()  # loads the CUDA plugin
+    topology = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1")
+    return jax.NamedSharding(jax.sharding.Mesh(topology.devices, "card"), jax.P())
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("56/144/3@64", "bfloat16", {"activation": "relu6"}),
+        ("37/256/5s2@1", "float16", {"activation": "hard_swish"}),
+        ("14/384/7@256", "bfloat16", {}),
+        ("L4096/4096/4c@8", "bfloat16", {"activation": "silu", "segment_ids": True}),
+        ("33/2048/3d12@16", "float32", {}),
+        ("28/192/3s2@64", "bfloat16", {"layout": "channels_first"}),
+        ("16x56x56/54/3@8", "bfloat16", {}),
+        ("28/256/31@32", "bfloat16", {}),
+        ("56:96>384@64", "bfloat16", {"activation": "gelu"}),
+        ("14:576>96@64", "float32", {"precision": "highest"}),
+    ],
+    ids=str,
+)
+def test_a_training_step_assembles_without_spills_or_large_temporaries(
+    name, dtype, options, card, capfd, monkeypatch
+):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    (layer,) = layers.parse(name, [])
+    op, options = getattr(jk, layer.op), layer.options | options
+    if "segment_ids" in options:
+        op, ids = jk.causal_conv1d, np.arange(layer.sizes[0]) // 99
+        options = {"activation": "silu", "segment_ids": np.tile(ids, (layer.batch, 1))}
+
+    def step(*args):
+        f = functools.partial(op, **options, implementation="mosaic_gpu")
+        y, pull_back = jax.vjp(f, *args)
+        return y, pull_back, pull_back(y)
+
+    x, w = layer.shapes(options.get("layout"))
+    args = [jax.ShapeDtypeStruct(s, dtype, sharding=card) for s in (x, w, layer.w_shape[-1:])]
+    memory = jax.jit(step).lower(*args).compile().memory_analysis()
+    report = "".join(capfd.readouterr())
+    assert set(re.findall(r"(\d+) bytes spill stores", report)) == {"0"}, report
+    assert "Performance Loss" not in report
+    assert memory.temp_size_in_bytes < layer.cost("forward", args[0].dtype.itemsize)[1] / 4

@@ -1,0 +1,242 @@
+"""Lowering for CUDA, and the choice of backend there. None of it needs a card."""
+
+import contextlib
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jkernels as jk
+from benchmarks import layers
+from jkernels._backends.gpu.hopper import ACTIVATIONS
+from jkernels._backends.gpu.matmul import Matmul
+from jkernels._backends.gpu.stencil import Stencil
+from jkernels._backends.gpu.toeplitz import Toeplitz
+from jkernels._core import choice
+from tests.backends.gpu.cases import FIRST, FORCED, SEQUENCES
+from tests.cases import SHARED, Case
+from tests.plain import BIAS, WS, XS, W, gradient, ours
+from tests.sequences import with_gradients
+
+pytestmark = [
+    pytest.mark.host,
+    pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2"),
+]
+
+BASE = Case((4, 8, 8, 32), (3, 3), dtype="bfloat16")
+POINTWISE = BASE.but(kernel=(1, 1), multiplier=64, op="pointwise_conv")
+LARGE = BASE.but(shape=(32, 56, 56, 128), kernel=(31, 31))
+
+
+@contextlib.contextmanager
+def on(card="NVIDIA H100 80GB HBM3"):
+    device = jax.sharding.AbstractDevice(card, None, "cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        yield
+
+
+def lowered(f, *args):
+    return jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def kernels(f, *args):
+    """How many Pallas kernels there are in `f`."""
+    return lowered(f, *args).count("custom_call @mosaic_gpu")
+
+
+def layer(case, **options):
+    return case.layer(**options), *case.types
+
+
+def own_candidate(case):
+    return next(c for c in choice.candidates(case.problem("cuda")) if c.backend == "mosaic_gpu")
+
+
+@pytest.mark.parametrize("name", FORCED)
+def test_each_path(name):
+    forced = FORCED[name]
+    assert kernels(forced.both_ways(), *forced.case.draw()) >= 2
+
+
+@pytest.mark.parametrize("case", SEQUENCES, ids=str)
+def test_segments_state_and_decoding(case):
+    operands, options, cotangents = case.draw()
+    options["implementation"] = "mosaic_gpu"
+    assert (
+        kernels(lambda *a: with_gradients(jk.causal_conv1d, a, options, cotangents), *operands) >= 2
+    )
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(case.but(dtype="bfloat16") for case in SHARED[6::2]),
+        BASE.but(shape=(70_001, 4, 4, 16), dtype="float16", activation="relu6"),
+        BASE.but(shape=(1, 4, 4, 70_000), dtype="float32", activation="gelu"),
+    ],
+    ids=str,
+)
+def test_a_training_step_is_two_kernels_and_no_pass_over_dy(case):
+    f, *args = layer(case, implementation="mosaic_gpu")
+    text = lowered(gradient(f), *args)
+    assert text.count("custom_call @mosaic_gpu") == 2
+    assert "stablehlo.select" not in text
+
+
+def test_transforms_lower():
+    f = ours("silu", None)
+    with on():
+        assert kernels(jax.vmap(gradient(f), (0, 0, None)), XS, WS, BIAS) == 2
+        assert kernels(lambda *a: jax.jvp(f, a, a), XS[0], W, BIAS) == 3
+        assert kernels(jax.grad(lambda *a: f(*a).sum(), 1), XS[0], W, BIAS) == 2
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_each_activation_that_it_fuses_lowers(activation):
+    f, *args = layer(BASE.but(activation=activation), implementation="mosaic_gpu")
+    text = lowered(lambda *a: jax.vjp(f, *a), *args)
+    assert text.count("custom_call @mosaic_gpu") == 1
+    assert "stablehlo.multiply" not in text
+
+
+@pytest.mark.parametrize(
+    "name", ["channels first, in chunks", "phases", "Toeplitz", "ragged panels"]
+)
+def test_with_x64_enabled(name):
+    with jax.enable_x64():
+        assert kernels(FORCED[name].both_ways(), *FORCED[name].case.draw()) >= 2
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(Case((8, 1001, c), (4,), dtype="bfloat16") for c in (32, 64, 128)),
+        Case((64, 13, 16, 32), (3, 3)),
+        Case((8, 11, 50, 32), (3, 3), dilation=4),
+    ],
+    ids=str,
+)
+def test_a_ragged_tile_is_never_stored_by_a_plain_copy(case):
+    """Mosaic picks one for a tile that is one stretch of memory, and it overruns the next row."""
+    assert "cp.async.bulk.global" not in lowered(*layer(case, implementation="mosaic_gpu"))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_unaligned_tiles_use_no_matrix_moves(dtype):
+    """They fault on a card, and neither the interpreter nor the compiler says so."""
+    case = BASE.but(shape=(64, 14, 14, 64), layout=FIRST, dtype=dtype)
+    text = lowered(*layer(case, implementation="mosaic_gpu"))
+    assert "ldmatrix" not in text and "stmatrix" not in text
+    assert "ldmatrix" in lowered(*layer(BASE.but(dtype="float32"), implementation="mosaic_gpu"))
+
+
+def test_channels_first_transposes_only_the_weights():
+    f, *args = layer(BASE.but(shape=(3, 7, 9, 32), layout=FIRST), implementation="mosaic_gpu")
+    lines = lowered(gradient(f), *args).splitlines()
+    assert not [line for line in lines if "stablehlo.transpose" in line and "x7x9x" in line]
+
+
+@pytest.mark.parametrize(
+    ("card", "case", "is_default"),
+    [
+        ("NVIDIA H200", BASE, True),
+        ("NVIDIA GH200 480GB", Case((2, 64, 128), (4,), padding="CAUSAL"), True),
+        ("NVIDIA H200", Case((2, 64, 128), (31,)), True),
+        ("NVIDIA H200", BASE.but(dilation=2), True),
+        ("NVIDIA A100-SXM4-80GB", BASE, False),
+        ("NVIDIA B200", BASE, False),
+        *(
+            ("NVIDIA H200", case, False)
+            for case in (
+                BASE.but(shape=(4, 8, 8, 8)),
+                BASE.but(kernel=(1, 1)),
+                BASE.but(shape=(4, 8, 8, 58)),
+                BASE.but(dilation=12),
+                BASE.but(layout=FIRST),
+                BASE.but(multiplier=2),
+                BASE.but(shape=(4, 8, 8, 8, 32), kernel=(3, 3, 3)),
+                BASE.but(activation="gelu_exact"),
+                LARGE,
+                POINTWISE,
+            )
+        ),
+    ],
+    ids=str,
+)
+def test_the_default(card, case, is_default):
+    with on(card):
+        assert choice.choose(case.problem("cuda")).backend == (
+            "mosaic_gpu" if is_default else "xla"
+        )
+        own = own_candidate(case)
+    assert own.configuration
+    assert bool(own.not_preferred) != is_default
+
+
+@pytest.mark.parametrize(
+    ("case", "kind"),
+    [
+        (LARGE, Toeplitz),
+        (LARGE.but(dtype="float32"), Stencil),
+        (LARGE.but(weight_dtype="float32"), Stencil),
+        (LARGE.but(shape=(32, 7, 7, 1024), kernel=(13, 13)), Stencil),
+        (LARGE.but(shape=(32, 300, 300, 8)), Stencil),
+        (POINTWISE, Matmul),
+    ],
+    ids=str,
+)
+def test_the_kernel_that_the_backend_takes(case, kind):
+    assert type(own_candidate(case).configuration.kernel) is kind
+
+
+@pytest.mark.parametrize("layout", ["channels_last", FIRST])
+def test_every_depthwise_layer_of_the_models_is_taken(layout):
+    for one in layers.parse("all", [32]):
+        case = Case((32, *one.sizes, one.channels), one.w_shape[:-2], layout=layout, **one.options)
+        assert own_candidate(case.but(dtype="bfloat16")).configuration
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        (BASE.but(shape=(1, 2**31, 8), kernel=(3,)), "32-bit"),
+        (BASE.but(shape=(1, 2**25, 128), kernel=(3,), layout=FIRST), "32-bit"),
+        (BASE.but(multiplier=9), "multipliers up to 8"),
+        (BASE.but(shape=(1, 99, 99, 8), stride=9), "no tile"),
+        (POINTWISE.but(multiplier=58), "multiple of 8 bfloat16 output channels, and there are 58"),
+        (POINTWISE.but(shape=(2, 7, 7, 8), layout=FIRST), "pixels in a plane, and there are 49"),
+        (POINTWISE.but(op="conv", stride=2), "without stride and padding"),
+        (POINTWISE.but(op="conv", kernel=(3, 3)), "only depthwise and ungrouped pointwise"),
+    ],
+    ids=str,
+)
+def test_what_is_unsupported(case, reason):
+    with pytest.raises(ValueError, match=reason):
+        kernels(*layer(case, implementation="mosaic_gpu"))
+
+
+@pytest.mark.parametrize("case", [BASE, POINTWISE, LARGE], ids=str)
+@pytest.mark.parametrize("implementation", [None, "mosaic_gpu"])
+def test_an_empty_batch_launches_nothing(case, implementation):
+    with on():
+        assert kernels(*layer(case.but(shape=(0, 8, 8, 32)), implementation=implementation)) == 0
+
+
+@pytest.mark.parametrize(("precision", "products"), [(None, 3), ("high", 3), ("highest", 6)])
+def test_precision_sets_the_products_of_float32(precision, products, monkeypatch):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    calls, wgmma = [], plgpu.wgmma
+    monkeypatch.setattr(plgpu, "wgmma", lambda *args: calls.append(wgmma(*args)))
+    f = functools.partial(jk.pointwise_conv, precision=precision, implementation="mosaic_gpu")
+    assert kernels(f, np.ones((1, 9, 8), "f"), np.ones((8, 8), "f")) == 1
+    assert len(calls) == products
+
+
+def test_an_old_jax_takes_xla(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    with on():
+        assert kernels(*layer(BASE)) == 0
+    with pytest.raises(ValueError, match=r"needs JAX 0\.11\.2"):
+        kernels(*layer(BASE, implementation="mosaic_gpu"))

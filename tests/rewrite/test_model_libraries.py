@@ -1,0 +1,140 @@
+"""Unedited models of Flax and Equinox, and the examples. Needs --frameworks."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jkernels as jk
+from tests.kernels import backends, epilogues
+from tests.plain import X, assert_trees_close
+
+pytestmark = [pytest.mark.host, pytest.mark.frameworks, pytest.mark.optimised]
+
+
+def sine_loss(y):
+    return jnp.sin(y).sum()
+
+
+@pytest.mark.parametrize("padding", ["SAME", "CIRCULAR"])
+def test_the_drop_in_in_both_of_flax_s_layers(padding):
+    from flax import linen, nnx
+
+    def layers(**more):
+        options = {"strides": 2, "padding": padding, "feature_group_count": 16, **more}
+        old = linen.Conv(32, (3, 3), **options)
+        variables = old.init(jax.random.key(0), X)
+        new = nnx.Conv(16, 32, (3, 3), **options, rngs=nnx.Rngs(0))
+        return jax.grad(lambda x: sine_loss(old.apply(variables, x) + new(x)))
+
+    ours = layers(conv_general_dilated=jk.conv_general_dilated)
+    assert backends(ours, X) == ["cpu"] * 4
+    assert_trees_close(jax.jit(ours)(X), jax.jit(layers())(X))
+
+
+@pytest.mark.parametrize("train", [True, False])
+def test_linen(train):
+    from flax import linen
+
+    class Block(linen.Module):
+        @linen.compact
+        def __call__(self, x, train):
+            x = linen.Conv(16, (3, 3), feature_group_count=16, use_bias=False)(x)
+            x = linen.relu6(linen.BatchNorm(use_running_average=not train)(x))
+            return linen.ConvTranspose(8, (2, 2), (2, 2))(linen.gelu(linen.Conv(24, (1, 1))(x)))
+
+    variables = jax.jit(lambda: Block().init(jax.random.key(0), X, train))()
+
+    def step(apply):
+        def loss(variables):
+            y, updates = apply(variables, X, train=train, mutable=["batch_stats"])
+            return sine_loss(y), updates
+
+        return jax.jit(jax.grad(loss, has_aux=True))(variables)
+
+    fast = jk.accelerate(Block().apply)
+    assert_trees_close(step(fast), step(Block().apply))
+    found = epilogues(fast, variables, X, train=train, mutable=["batch_stats"])
+    assert found == [() if train else ("bias", "clamp"), ("bias", "gelu"), ()]
+
+
+def nnx_model():
+    from flax import nnx
+
+    rngs = nnx.Rngs(0)
+    return nnx.Sequential(
+        nnx.Conv(16, 16, (3, 3), feature_group_count=16, rngs=rngs),
+        nnx.BatchNorm(16, rngs=rngs),
+        nnx.Dropout(0.5, rngs=rngs),
+        nnx.relu,
+    )
+
+
+@pytest.mark.parametrize("how", ["module", "method", "argument", "around_grad", "around_jit"])
+def test_nnx_keeps_its_statistics_and_random_streams(how):
+    from flax import nnx
+
+    def loss(model):
+        return sine_loss(model(X))
+
+    def results(speed_up):
+        step = {
+            "module": lambda model: speed_up(model)(X),
+            "method": nnx.jit(lambda model: speed_up(model.__call__)(X)),
+            "argument": nnx.jit(nnx.grad(speed_up(loss))),
+            "around_grad": nnx.jit(lambda model: speed_up(nnx.grad(loss))(model)),
+            "around_jit": speed_up(nnx.jit(loss)),
+        }[how]
+        model = nnx_model()
+        return step(model), step(model), nnx.state(model, nnx.BatchStat)
+
+    assert_trees_close(results(jk.accelerate), results(lambda f: f))
+
+
+def test_nnx_inference_under_plain_jit():
+    model = nnx_model()
+    model.eval()
+    assert epilogues(jk.accelerate(model), X) == [("bias", "clamp")]
+    assert_trees_close(jax.jit(jk.accelerate(model))(X), model(X))
+
+
+def test_equinox():
+    import equinox as eqx
+
+    first, second = jax.random.split(jax.random.key(0))
+    model = eqx.nn.Sequential(
+        [
+            eqx.nn.Conv2d(16, 16, 3, padding=1, groups=16, key=first),
+            eqx.nn.Lambda(jax.nn.silu),
+            eqx.nn.ConvTranspose2d(16, 8, 3, stride=2, key=second),
+        ]
+    )
+    x = np.moveaxis(X, -1, 1)
+
+    def loss(model, x):
+        return sine_loss(jax.vmap(model)(x))
+
+    for f, args in ((jk.accelerate(loss), (model, x)), (jax.vmap(jk.accelerate(model)), (x,))):
+        assert epilogues(f, *args) == [("bias", "silu"), ()]
+    expected = eqx.filter_jit(eqx.filter_grad(loss))(model, x)
+    assert_trees_close(eqx.filter_jit(eqx.filter_grad(jk.accelerate(loss)))(model, x), expected)
+    assert_trees_close(jk.accelerate(eqx.filter_jit(eqx.filter_grad(loss)))(model, x), expected)
+
+
+def example(name, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    return runpy.run_path(str(Path(__file__).parents[2] / "examples" / name))["main"]()
+
+
+def test_the_mobilenet_example_learns_the_same(monkeypatch):
+    plain, fast = example("train_mobilenet.py", monkeypatch, "--steps", "31")
+    np.testing.assert_allclose(fast, plain, rtol=1e-3)
+    assert fast[-1] < 0.8 * fast[0]
+
+
+def test_the_mamba_example_decodes_what_one_call_gives(monkeypatch):
+    assert example("mamba_decode.py", monkeypatch, "--prompt", "64", "--channels", "32") < 1e-5
