@@ -1,12 +1,16 @@
 """Imports go one way, and only to JAX's public API."""
 
 import ast
+import inspect
 from pathlib import Path
 
 import pytest
 
+from jkernels import _core
+
 PACKAGE = Path(__file__).parents[1] / "jkernels"
-DESCRIPTIONS = [f"_core.{name}" for name in ("activations", "epilogue", "geometry", "kernel", "op")]
+EXPORTED = [name for name, value in vars(_core).items() if not inspect.ismodule(value)]
+DESCRIPTIONS = [f"_core.{name}" for name in ("activations", "op", *EXPORTED)]
 ALLOWED = {
     "_rewrite": ["_rewrite", "_ops", "_core", "_backends"],
     "_ops": ["_ops", "_core"],

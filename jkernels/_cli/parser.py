@@ -65,19 +65,8 @@ def make() -> argparse.ArgumentParser:
 
 def trial(args: argparse.Namespace) -> Trial:
     takes = dict(getattr(jkernels, args.op).__kwdefaults__ or {})
-    names = (
-        "stride",
-        "padding",
-        "dilation",
-        "output_padding",
-        "groups",
-        "layout",
-        "activation",
-        "clamp",
-        "precision",
-        "implementation",
-    )
-    options = {name: value for name in names if (value := getattr(args, name)) is not None}
+    known = jkernels.conv_transpose.__kwdefaults__ or {}  # It has every option.
+    options = {name: v for name, v in vars(args).items() if name in known and v is not None}
     flags = [name for name in ("bias", "state", "segments") if getattr(args, name)]
     takes |= {"bias": None} if args.op in CONVOLUTIONS else {}
     takes |= {"segments": None} if "segment_ids" in takes else {}

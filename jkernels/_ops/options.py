@@ -10,10 +10,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from jkernels._core import activations
+from jkernels._core import Axis, Epilogue, activations, cdiv
 from jkernels._core.choice import BACKENDS
-from jkernels._core.epilogue import Clamp, Epilogue, named_activation
-from jkernels._core.geometry import Axis, cdiv
+from jkernels._core.epilogue import Clamp, named_activation
 
 Integers = int | Sequence[int]
 Padding = str | int | Sequence[int | Sequence[int]]

@@ -8,9 +8,9 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
 
 from jkernels._backends import BACKENDS
-from jkernels._core import activations, choice, lowering
+from jkernels._core import Activation, activations, choice, lowering
 from jkernels._core.choice import Candidate
-from jkernels._core.epilogue import Activation, Step, named_activation
+from jkernels._core.epilogue import Step, named_activation
 from jkernels._core.op import Problem
 from jkernels._core.placement import placement
 from jkernels._core.primitive import op_p

@@ -12,7 +12,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jkernels._core.epilogue import sum_dtype
+from jkernels._core import sum_dtype
 from jkernels._rewrite import replacement, tail
 from jkernels._rewrite.uses import Uses
 

@@ -18,10 +18,8 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jkernels._backends import xla
-from jkernels._core import choice, lowering, sharding
-from jkernels._core.epilogue import sum_dtype
-from jkernels._core.geometry import Axis
-from jkernels._core.op import Names, Problem
+from jkernels._core import Axis, Names, choice, lowering, sharding, sum_dtype
+from jkernels._core.op import Problem
 from jkernels._ops.conv.passes import Forward
 from jkernels._ops.operands import FLOATS
 

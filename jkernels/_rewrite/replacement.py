@@ -10,8 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from jkernels._core import sharding
-from jkernels._core.epilogue import sum_dtype
+from jkernels._core import sharding, sum_dtype
 from jkernels._ops import options
 from jkernels._ops.conv import parallel
 from jkernels._ops.conv.passes import Site

@@ -1,7 +1,7 @@
 """The `cpu` backend: the C++ kernels of csrc/, called through XLA's FFI."""
 
 from jkernels._backends.cpu import choice, library
-from jkernels._core.kernel import Backend
+from jkernels._core import Backend
 from jkernels._core.op import Problem
 
 

@@ -4,8 +4,7 @@ from jkernels._backends.convolution import Problem
 from jkernels._backends.cpu import library
 from jkernels._backends.cpu.dwconv import NCHW, NCHW_FLAT, NHWC
 from jkernels._backends.cpu.gemm import GEMM
-from jkernels._core.geometry import round_up
-from jkernels._core.kernel import Kernel
+from jkernels._core import Kernel, round_up
 
 
 def kernels(problem: Problem) -> list[Kernel]:

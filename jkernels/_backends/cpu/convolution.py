@@ -10,10 +10,7 @@ import numpy as np
 
 from jkernels._backends.convolution import Problem
 from jkernels._backends.cpu import library
-from jkernels._core.epilogue import Activation, Epilogue
-from jkernels._core.geometry import Axis
-from jkernels._core.kernel import Configuration, Kernel
-from jkernels._core.op import Arrays
+from jkernels._core import Activation, Arrays, Axis, Configuration, Epilogue, Kernel
 
 MAX_STEP = 2**20  # of a stride or dilation
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jkernels._backends.convolution import Problem
 from jkernels._backends.gpu import device, matmul, stencil, toeplitz
-from jkernels._core.kernel import Backend, Kernel
+from jkernels._core import Backend, Kernel
 
 
 def _unsupported(problem: Problem) -> str | None:

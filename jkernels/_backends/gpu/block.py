@@ -1,5 +1,7 @@
 """What the kernels share of Pallas: launching blocks, and how their threads hold values."""
 
+import abc
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -12,6 +14,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jkernels._core import Arrays, Nonlinearity
+
 Refs = dict[str, Any]
 
 # Their annotations make them look abstract.
@@ -19,37 +23,49 @@ _SWIZZLE: Any = plgpu.SwizzleTransform
 _TILING: Any = plgpu.TilingTransform
 
 
-def launch(
-    program: Callable[[Sequence[jax.Array], Refs, Refs], None],
-    grid: Sequence[int],
-    operands: dict[str, jax.Array],
-    results: dict[str, jax.ShapeDtypeStruct],
-    scratch: Refs,
-    interpret: Any,
-) -> dict[str, jax.Array]:
-    """Runs `program(place in the grid, arrays, scratch)` once for each block.
+@dataclasses.dataclass
+class Program(abc.ABC):
+    """Traces one block. Nothing places barriers for it; it may use `plgpu.commit_smem()` as one."""
 
-    Nothing places barriers for a program. `plgpu.commit_smem()` is the one that it may use.
-    """
+    plan: Any
+    epilogue: Nonlinearity
+    interpreted: bool
+    index: Sequence[jax.Array]  # in the grid
+    gmem: Refs
+    smem: Refs
 
-    def body(*refs: Any, **shared: Any) -> None:
-        gmem = dict(zip([*operands, *results], refs, strict=True))
-        program(unravel(lax.axis_index("block"), grid), gmem, shared)
+    @abc.abstractmethod
+    def run(self) -> None: ...
 
-    found = plgpu.kernel(
-        body,
-        out_type=list(results.values()),
-        scratch_types=scratch,
-        grid=(math.prod(grid),),  # Only one axis of a grid may exceed 65,535.
-        grid_names=("block",),
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-            unsafe_no_auto_barriers=True,
-            approx_math=True,
-        ),
-        interpret=interpret,
-    )(*operands.values())
-    return dict(zip(results, found, strict=True))
+    @classmethod
+    def launch(
+        cls, plan: Any, epilogue: Any, operands: Refs, results: Refs, scratch: Refs, interpret: Any
+    ) -> Arrays:
+        """Runs a block for each index of `plan.grid`. The results are given by their types."""
+
+        def body(*refs: Any, **smem: Any) -> None:
+            gmem = dict(zip([*operands, *results], refs, strict=True))
+            index = unravel(lax.axis_index("block"), plan.grid)
+            cls(plan, epilogue, bool(interpret), index, gmem, smem).run()
+
+        found = plgpu.kernel(
+            body,
+            out_type=list(results.values()),
+            scratch_types=scratch,
+            grid=(math.prod(plan.grid),),  # Only one axis of a grid may exceed 65,535.
+            grid_names=("block",),
+            compiler_params=plgpu.CompilerParams(
+                lowering_semantics=plgpu.LoweringSemantics.Lane,
+                unsafe_no_auto_barriers=True,
+                approx_math=True,
+            ),
+            interpret=interpret,
+        )(*operands.values())
+        return dict(zip(results, found, strict=True))
+
+
+def repeat(count: Any, body: Callable[[jax.Array], None]) -> None:
+    lax.fori_loop(np.int32(0), jnp.int32(count), lambda number, _: body(number), None)
 
 
 def unravel(number: Any, counts: Sequence[Any]) -> list[jax.Array]:

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jkernels._core import Nonlinearity
 from jkernels._core.activations import GELU_CUBIC, GELU_LINEAR
-from jkernels._core.epilogue import Nonlinearity
 
 _LOG2_E = math.log2(math.e)
 

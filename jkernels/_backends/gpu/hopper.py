@@ -4,8 +4,7 @@ import dataclasses
 from typing import Any
 
 from jkernels._backends.gpu import device
-from jkernels._core.epilogue import Epilogue
-from jkernels._core.kernel import Kernel
+from jkernels._core import Epilogue, Kernel
 from jkernels._core.op import Problem
 
 # Mosaic GPU has no erfc, and its fast tanh is good to only 11 bits.

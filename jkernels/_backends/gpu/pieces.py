@@ -11,7 +11,7 @@ import math
 from typing import NamedTuple
 
 from jkernels._backends.gpu.device import THREADS
-from jkernels._core.geometry import cdiv
+from jkernels._core import cdiv
 
 Overlap = tuple[int, int]  # the least and the most of an axis that a tile has inside the array
 

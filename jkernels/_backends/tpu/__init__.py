@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jkernels._backends.convolution import Problem
 from jkernels._backends.tpu import causal, device, matmul, stencil
 from jkernels._backends.tpu.convolution import is_matmul
-from jkernels._core.kernel import Backend, Kernel
+from jkernels._core import Backend, Kernel
 
 
 def _unsupported(problem: Problem) -> str | None:

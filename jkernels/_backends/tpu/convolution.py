@@ -9,10 +9,7 @@ import jax
 
 from jkernels._backends.convolution import Problem
 from jkernels._backends.tpu.device import LANES, MAX_INDEX
-from jkernels._core.epilogue import Epilogue
-from jkernels._core.geometry import cdiv
-from jkernels._core.kernel import Configuration, Kernel
-from jkernels._core.op import Arrays, Names
+from jkernels._core import Arrays, Configuration, Epilogue, Kernel, Names, cdiv
 
 MAX_TAPS = 64  # Each has code of its own.
 ACTIVATIONS = ("silu", "gelu", "hard_swish", "leaky_relu", "sigmoid", "tanh")  # Mosaic has no erfc.

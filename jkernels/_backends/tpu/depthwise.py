@@ -7,7 +7,7 @@ all of its channels' steps are done, so the order of the additions is fixed.
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,19 +18,23 @@ from jkernels._backends.convolution import Problem
 from jkernels._backends.tpu import launch
 from jkernels._backends.tpu.device import LANES, SUBLANES
 from jkernels._backends.tpu.launch import Refs
-from jkernels._core.geometry import cdiv
+from jkernels._core import cdiv
 
 Sums = dict[int, Array]  # by row
 BIAS = -1
 
 
-class Body(Protocol):
-    def __call__(self, tiles: tuple, refs: Refs, image: Any, weights: Any, sums: Sums) -> Sums:
-        """Works on one image of a step's blocks, and adds to the sums that are wanted."""
+class Step(NamedTuple):
+    """One image of a grid step's blocks."""
+
+    tiles: tuple[Any, ...]
+    refs: Refs
+    image: Any
+    weights: Any
 
 
 def run(
-    body: Body,
+    body: Callable[[Step, Sums], Sums],
     name: str,
     problem: Problem,
     arrays: Mapping[str, Array],
@@ -57,7 +61,9 @@ def run(
         count = jnp.minimum(images, batch - pl.program_id(2) * images) if batch % images else images
         zeros = dict.fromkeys(summed, jnp.zeros((SUBLANES, LANES), jnp.float32))
         place = tuple(pl.program_id(3 + axis) if n > 1 else 0 for axis, n in enumerate(tiles))
-        sums = lax.fori_loop(0, count, lambda i, sums: body(place, refs, i, weights, sums), zeros)
+        sums = lax.fori_loop(
+            0, count, lambda i, sums: body(Step(place, refs, i, weights), sums), zeros
+        )
         if summed:
             own = jnp.stack([sums[row] for row in summed]).sum(1, keepdims=True)
             refs["sums"][...] = jnp.where(is_first, 0, refs["sums"][...]) + own

@@ -5,7 +5,7 @@ import re
 import jax
 from jax.extend import backend
 
-from jkernels._core.geometry import cdiv
+from jkernels._core import cdiv
 
 SUBLANES, LANES = 8, 128  # of a register of float32
 PACKED_SUBLANES = 16  # of a register of bfloat16

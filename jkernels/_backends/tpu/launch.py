@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import ManualAxisType
 
-from jkernels._core.epilogue import Nonlinearity
+from jkernels._core import Nonlinearity
 
 Refs = Mapping[str, Any]
 

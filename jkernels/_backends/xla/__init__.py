@@ -6,7 +6,7 @@ import math
 from jkernels._backends.convolution import Problem
 from jkernels._backends.xla import fft, matmul, method, slices
 from jkernels._backends.xla.method import Method
-from jkernels._core.kernel import Backend, Kernel
+from jkernels._core import Backend, Kernel
 
 LAX = method.by_transposition(
     "lax.conv_general_dilated", lambda problem, x, w: problem.op.definition(x=x, w=w)["y"]

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jkernels._backends.convolution import Problem
 from jkernels._backends.xla import method
-from jkernels._core.geometry import Axis, cdiv
+from jkernels._core import Axis, cdiv
 
 MIN_TAPS = 15  # a side
 

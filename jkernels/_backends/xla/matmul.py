@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jkernels._backends.convolution import Problem
 from jkernels._backends.xla import method, window
-from jkernels._core.epilogue import sum_dtype
+from jkernels._core import sum_dtype
 
 
 def _pointwise(

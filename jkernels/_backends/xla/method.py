@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkernels._backends.convolution import Problem
-from jkernels._core.epilogue import sum_dtype
-from jkernels._core.kernel import Configuration, Kernel
-from jkernels._core.op import Arrays
+from jkernels._core import Arrays, Configuration, Kernel, sum_dtype
 
 
 @dataclasses.dataclass(frozen=True)

@@ -18,8 +18,7 @@ from jkernels._backends.convolution import Convolution, Problem
 from jkernels._backends.xla import window
 from jkernels._backends.xla.method import Method
 from jkernels._backends.xla.window import Tap
-from jkernels._core.epilogue import sum_dtype
-from jkernels._core.geometry import Axis, cdiv, round_up
+from jkernels._core import Axis, cdiv, round_up, sum_dtype
 
 UNROLLED = 64  # taps
 

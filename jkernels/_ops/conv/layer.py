@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jkernels._core import sharding
-from jkernels._core.epilogue import sum_dtype
+from jkernels._core import sharding, sum_dtype
 from jkernels._ops.conv.passes import Forward, Site
 from jkernels._ops.operands import check_cotangent
 

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jkernels._core.geometry import Axis
-from jkernels._core.op import Arrays, Layout, Op, Problem
+from jkernels._core import Arrays, Axis
+from jkernels._core.op import Layout, Op, Problem
 
 Precision = tuple[lax.Precision, lax.Precision] | None
 

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jkernels._core import sharding
-from jkernels._core.geometry import cdiv
+from jkernels._core import cdiv, sharding
 from jkernels._ops.conv import layer, sequence
 from jkernels._ops.conv.passes import Forward
 

@@ -17,9 +17,9 @@ from typing import Any, ClassVar, NamedTuple, cast
 import jax
 from jax import Array
 
-from jkernels._core import autodiff, primitive, sharding
-from jkernels._core.epilogue import Binary, Epilogue, sum_dtype
-from jkernels._core.op import Arrays, Names, Problem, WithDerivatives
+from jkernels._core import Arrays, Epilogue, Names, autodiff, primitive, sharding, sum_dtype
+from jkernels._core.epilogue import Binary
+from jkernels._core.op import Problem, WithDerivatives
 from jkernels._ops.conv.op import Convolution
 
 Types = dict[str, Any]

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jkernels._core.geometry import Axis
+from jkernels._core import Axis
 from jkernels._ops import options
 from jkernels._ops.conv.passes import Forward
 

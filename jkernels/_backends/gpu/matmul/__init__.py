@@ -13,12 +13,7 @@ from jkernels._backends.gpu import device
 from jkernels._backends.gpu.hopper import HopperKernel
 from jkernels._backends.gpu.matmul import plan, terms
 from jkernels._backends.gpu.matmul.plan import PANEL, Factor, Plan, Product
-from jkernels._backends.gpu.matmul.plan import Tile as Tile
-from jkernels._core.geometry import cdiv
-from jkernels._core.geometry import round_up as round_up
-from jkernels._core.kernel import Configuration
-from jkernels._core.kernel import Kernel as Kernel
-from jkernels._core.op import Arrays
+from jkernels._core import Arrays, Configuration, cdiv
 
 _OPERANDS = {"y": ("x", "w"), "dx": ("dy", "w"), "dw": ("x", "dy")}
 _AXES = {"x": "pc", "y": "po", "w": "co"}  # channels-last

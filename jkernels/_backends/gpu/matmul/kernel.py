@@ -7,7 +7,6 @@ the tensor cores. Most pointwise layers are bound by memory.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -21,16 +20,14 @@ from jkernels._backends.gpu import block, epilogue
 from jkernels._backends.gpu.device import THREADS
 from jkernels._backends.gpu.matmul import terms
 from jkernels._backends.gpu.matmul.plan import PANEL, Factor, Plan
-from jkernels._core.epilogue import Nonlinearity
+from jkernels._core import Arrays, Nonlinearity
 
 _RESULTS = ("result", "derivative")
 
 Place = dict[str, Any]  # the number of a tile along each axis, and the "image"
 
 
-def launch(
-    plan: Plan, finish: Nonlinearity, arrays: dict[str, jax.Array], interpret: Any = None
-) -> dict[str, jax.Array]:
+def launch(plan: Plan, finish: Nonlinearity, arrays: Arrays, interpret: Any) -> Arrays:
     """Runs one product.
 
     `left` and `right` are (weight_batch * images, rows, columns), as is `saved`. Weights are
@@ -71,27 +68,16 @@ def launch(
     scratch["step_ready"] = plgpu.Barrier(num_arrivals=for_step, num_barriers=tile.stages)
     if once:
         scratch["weights_ready"] = plgpu.Barrier(num_arrivals=once)
-
-    def program(place: Sequence[jax.Array], gmem: block.Refs, smem: block.Refs) -> None:
-        _Block(plan, finish, place, gmem, smem).run()
-
-    return block.launch(program, plan.grid, arrays, results, scratch, interpret)
+    return _Block.launch(plan, finish, arrays, results, scratch, interpret)
 
 
-class _Block:
-    """A *step* multiplies one panel of the summed axis. Steps are numbered through all tiles."""
+class _Block(block.Program):
+    """A *step* multiplies one K slice, a panel wide. Steps are numbered through all tiles."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        finish: Nonlinearity,
-        place: Sequence[jax.Array],
-        gmem: block.Refs,
-        smem: block.Refs,
-    ) -> None:
-        self.plan, self.product, self.tile, self.epilogue = plan, plan.product, plan.tile, finish
-        self.gmem, self.smem = gmem, smem
-        self.weight_index, self.split, *channels = place
+    def run(self) -> None:
+        plan, product = self.plan, self.plan.product
+        self.product, self.tile = product, plan.tile
+        self.weight_index, self.split, *channels = self.index
         self.channels = dict(zip(plan.channel_axes, channels, strict=True))
         splits = plan.tile.splits
         self.places = lax.div(plan.places + splits - 1 - self.split, np.int32(splits))
@@ -100,9 +86,6 @@ class _Block:
         vec = 4 if plan.product.sums_bias else 16 // plan.product.dtype.itemsize
         self.strip_rows = THREADS * vec // PANEL
         self.strip_layout = block.layout((self.strip_rows, PANEL // vec), vec)
-
-    def run(self) -> None:
-        product = self.product
         for name, factor in product.factors.items():
             for panel in range(self.panels * self.plan.is_resident(factor)):
                 self.fetch(name, factor, self.place(panel), panel, self.smem["weights_ready"])
@@ -111,17 +94,15 @@ class _Block:
         if "weights_ready" in self.smem:
             plgpu.barrier_wait(self.smem["weights_ready"])
 
-        def one_place(number: jax.Array, _: None) -> None:
+        def one_place(number: jax.Array) -> None:
             first = number * self.panels
             self.finish(self.sum(first, np.int32(self.panels), None)[0], self.place(first))
 
         if product.summed != "p":
-            lax.fori_loop(np.int32(0), self.places, one_place, None)
+            block.repeat(self.places, one_place)
         else:
-            shape, partial = (
-                (self.strip_rows, self.tile.columns),
-                self.weight_index * self.tile.splits + self.split,
-            )
+            shape = self.strip_rows, self.tile.columns
+            partial = self.weight_index * splits + self.split
             dbias = block.zeros(shape, self.strip_layout) if product.sums_bias else None
             dw, dbias = self.sum(np.int32(0), self.places, dbias)
             self.finish(dw, self.channels | {"image": partial})

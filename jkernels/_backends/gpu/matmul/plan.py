@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jkernels._backends.gpu.device import MAX_PARTIALS, MULTIPROCESSORS, SHARED_BYTES, THREADS
-from jkernels._core.geometry import cdiv
+from jkernels._core import cdiv
 
 PANEL = 64  # 16-bit elements in the 128-byte rows that the tensor cores read
 

@@ -5,20 +5,13 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from jax import Array
-
 from jkernels._backends.convolution import Problem
 from jkernels._backends.gpu.device import MAX_COPY_SIDE, MAX_INDEX, together
 from jkernels._backends.gpu.hopper import HopperKernel
-from jkernels._backends.gpu.stencil import estimate, tile_choice, weights
+from jkernels._backends.gpu.stencil import estimate, tile_choice
 from jkernels._backends.gpu.stencil.span import whole_taps
 from jkernels._backends.gpu.stencil.tile import Pass, Plan
-from jkernels._backends.gpu.stencil.tile import Tile as Tile
-from jkernels._core.geometry import Axis, cdiv
-from jkernels._core.geometry import round_up as round_up
-from jkernels._core.kernel import Configuration
-from jkernels._core.kernel import Kernel as Kernel
-from jkernels._core.op import Arrays, Names
+from jkernels._core import Arrays, Axis, Configuration, Names, cdiv
 
 MAX_MULTIPLIER = MAX_COPY_SIDE // 32
 _MIN_FOLD = 16  # columns
@@ -58,13 +51,14 @@ class Stencil(HopperKernel):
         return [Configuration(self, tile=t) for t in together([*map(tile_choice.ranked, launches)])]
 
     def run(self, problem: Problem, configuration: Any, arrays: Arrays) -> Arrays:
+        from jkernels._backends.gpu.stencil import buffers  # Pallas is slow to import.
+
+        epilogue, target = problem.op.epilogue.nonlinearity, problem.results[0]
         work, found = _pass(problem, problem.results, "saved" in arrays), Arrays()
         launches = [work] if len(configuration.tile) == 1 else _apart(work)
         for part, tile in zip(launches, configuration.tile, strict=True):
-            found |= _launch(problem, Plan(part, tile), arrays, self.interpret)
-        return {
-            ("dx" if work.backward else "y") if n == "target" else n: a for n, a in found.items()
-        }
+            found |= buffers.launch(Plan(part, tile), epilogue, arrays, self.interpret)
+        return {target if name == "target" else name: array for name, array in found.items()}
 
 
 def microseconds(problem: Problem) -> float:
@@ -128,28 +122,3 @@ def _apart(work: Pass) -> list[Pass]:
     """dx and dw, each in a pass of its own."""
     dx = dataclasses.replace(work, computes_dw=False, sums_bias=False)
     return [*[dx] * work.results, *[dataclasses.replace(work, results=0)] * work.computes_dw]
-
-
-def _launch(problem: Problem, plan: Plan, given: Arrays, interpret: Any) -> Arrays:
-    from jkernels._backends.gpu.stencil import buffers  # Pallas is slow to import.
-
-    assert not plan.overruns
-    work, images = plan.work, problem.weight_batch * problem.batch
-
-    def in_3d(name: str, sizes: list[int]) -> Array:
-        return given[name].reshape(images, *((-1, *sizes) if work.channels_first else (*sizes, -1)))
-
-    sources = [axis.size for axis in work.axes]
-    arrays = {"source": in_3d("dy" if work.backward else "x", sources)}
-    if work.has_saved:
-        arrays["saved"] = in_3d("saved", sources)
-    if work.results:
-        arrays["taps"] = weights.pack(plan, given["w"], problem.dtype)
-    if "bias" in given:
-        arrays["bias"] = weights.pack(plan, given["bias"], problem.dtype)
-    if work.computes_dw:
-        arrays["x"] = in_3d("x", [axis.out_size for axis in work.axes])
-    if work.packed:
-        arrays["positions"] = given["segment_positions"].reshape(images, -1)
-    found = buffers.launch(plan, problem.op.epilogue.nonlinearity, arrays, interpret)
-    return found | weights.unpack(plan, found["dw"]) if work.computes_dw else found

@@ -1,7 +1,6 @@
 """Launches the stencil, with the arrays, shared memory and barriers that a plan needs."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,35 +9,46 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jkernels._backends.gpu import block
-from jkernels._backends.gpu.stencil.kernel import FETCHED, RESULTS, SOURCES, Program
-from jkernels._backends.gpu.stencil.sums import Sums
+from jkernels._backends.gpu.stencil import weights
+from jkernels._backends.gpu.stencil.kernel import FETCHED, RESULTS, SOURCES, Block
 from jkernels._backends.gpu.stencil.tile import Buffer, Plan
-from jkernels._core.epilogue import Nonlinearity
+from jkernels._core import Arrays, Nonlinearity
 
 
-def launch(
-    plan: Plan, epilogue: Nonlinearity, arrays: dict[str, jax.Array], interpret: Any = None
-) -> dict[str, jax.Array]:
-    """Runs one pass.
+def launch(plan: Plan, epilogue: Nonlinearity, given: Arrays, interpret: Any) -> Arrays:
+    """Runs one pass, and returns what it finds of `target`, `derivative`, `dw` and `dbias`.
 
-    `source`, `saved` and `x` have one batch axis and three spatial axes. `taps` is (weight_batch *
-    taps, channels), `bias` is (weight_batch, channels), and `positions` is (images, length). All
-    but `source` are optional. Returns `target` and `derivative` as far as the pass has results, and
-    with `x` also `dw`: one partial sum for each block, so that the total is deterministic.
+    The blocks each write a partial sum of dw, so that the total is deterministic.
     """
-    work, tile, source = plan.work, plan.tile, arrays["source"]
-    arrays, margins = dict(arrays), [max(-s.source_range[0], 0) for s in plan.spans]
+    assert not plan.overruns
+    work, tile, margins = plan.work, plan.tile, plan.margins
+    images, sizes = work.weight_batch * work.batch, [axis.out_size for axis in work.axes]
+
+    def in_3d(name: str, sizes: list[int]) -> jax.Array:
+        return given[name].reshape(images, *((-1, *sizes) if work.channels_first else (*sizes, -1)))
+
+    source = in_3d("dy" if work.backward else "x", [axis.size for axis in work.axes])
+    arrays = {"source": source}
+    if work.has_saved:
+        arrays["saved"] = given["saved"].reshape(source.shape)
+    if work.results:
+        arrays["taps"] = weights.pack(plan, given["w"], source.dtype)
+    if "bias" in given:
+        arrays["bias"] = weights.pack(plan, given["bias"], source.dtype)
+    if work.computes_dw:
+        arrays["x"] = in_3d("x", sizes)
     if work.packed:  # The threads read these themselves, and must stay inside the array.
         w_span = plan.spans[2]
         end = w_span.tiles * w_span.targets
         end = w_span.source_range[1] + w_span.halo if work.backward else end
-        spare = max(end - arrays["positions"].shape[1], 0)
-        arrays["positions"] = jnp.pad(arrays["positions"], ((0, 0), (margins[2], spare)))
+        positions = given["segment_positions"].reshape(images, -1)
+        spare = max(end - positions.shape[1], 0)
+        arrays["positions"] = jnp.pad(positions, ((0, 0), (margins[2], spare)))
     if interpret and work.uses_tma:  # It wraps a negative start around; hardware reads zeros.
         padding = ((0, 0), *((margin, 0) for margin in margins), (0, 0))
         arrays |= {name: jnp.pad(arrays[name], padding) for name in SOURCES if name in arrays}
 
-    sizes, channels = [w.out_size for w in work.axes], work.channels * plan.target.per_group
+    channels = work.channels * plan.target.per_group
     shape = (channels, *sizes) if work.channels_first else (*sizes, channels)
     like = jax.ShapeDtypeStruct((len(source), *shape), source.dtype)
     results = dict.fromkeys(RESULTS[: work.results], like)
@@ -68,11 +78,8 @@ def launch(
         scratch["step_ready"] = plgpu.Barrier(num_arrivals=for_step, num_barriers=tile.stages)
     if once:
         scratch["weights_ready"] = plgpu.Barrier(num_arrivals=once)
-
-    def program(place: Sequence[jax.Array], gmem: block.Refs, smem: block.Refs) -> None:
-        Program(plan, Sums(plan, epilogue, bool(interpret)), margins, place, gmem, smem).run()
-
-    return block.launch(program, plan.grid, arrays, results, scratch, interpret)
+    found = Block.launch(plan, epilogue, arrays, results, scratch, interpret)
+    return found | weights.unpack(plan, found["dw"]) if work.computes_dw else found
 
 
 def _arrivals(plan: Plan, arrays: dict[str, jax.Array]) -> tuple[int, int]:

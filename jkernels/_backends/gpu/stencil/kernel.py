@@ -23,7 +23,6 @@ from jkernels._backends.gpu import block, transport
 from jkernels._backends.gpu.stencil import overlap
 from jkernels._backends.gpu.stencil.span import Span
 from jkernels._backends.gpu.stencil.sums import Sums, Targets
-from jkernels._backends.gpu.stencil.tile import Plan
 from jkernels._backends.gpu.transport import Window
 
 SOURCES = ("source", "saved")
@@ -37,26 +36,15 @@ class _Step(NamedTuple):
     chunk: Sequence[Any]
 
 
-class Program:
-    """Traces one block. `margins` says how far each axis reaches before the source's start."""
-
-    def __init__(
-        self,
-        plan: Plan,
-        sums: Sums,
-        margins: Sequence[int],
-        place: Sequence[jax.Array],
-        gmem: block.Refs,
-        smem: block.Refs,
-    ) -> None:
-        self.plan, self.work, self.tile, self.sums = plan, plan.work, plan.tile, sums
-        self.margins, self.gmem, self.smem = margins, gmem, smem
-        self.weight_index, self.split, self.chunk, self.channel_block = place
+class Block(block.Program):
+    def run(self) -> None:
+        plan, gmem = self.plan, self.gmem
+        self.work, self.tile, self.margins = plan.work, plan.tile, plan.margins
+        self.sums = Sums(plan, self.epilogue, self.interpreted)
+        self.weight_index, self.split, self.chunk, self.channel_block = self.index
         self.results = [name for name in RESULTS if name in gmem]
         width = plan.tile.channels * plan.work.multiplier
         self.weight_columns = pl.ds(self.channel_block * width, width)
-
-    def run(self) -> None:
         if "bias" in self.gmem:
             self.fetch_weights(
                 "bias", self.weight_index, self.smem["bias"], self.smem["weights_ready"]
@@ -208,7 +196,7 @@ class Program:
             )
         if not self.work.uses_tma:
             for smem in self.tiles(0).values():
-                transport.clear(smem, self.sums.interpreted)
+                transport.clear(smem, self.interpreted)
             plgpu.commit_smem()
             for name, smem in self.tiles(0).items():
                 self.by_threads(name, smem, step)
@@ -256,7 +244,7 @@ class Program:
 
     def windows(self, name: str, step: _Step) -> list[Window]:
         plan, is_source = self.plan, name in SOURCES
-        is_padded = is_source and self.sums.interpreted and self.work.uses_tma
+        is_padded = is_source and self.interpreted and self.work.uses_tma
         found = [
             Window(start + margin * is_padded, s.reach if is_source else s.targets, s.gap)
             for s, start, margin in zip(

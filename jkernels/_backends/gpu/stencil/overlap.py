@@ -10,7 +10,7 @@ from jkernels._backends.gpu import pieces
 from jkernels._backends.gpu.pieces import Overlap, Pieces
 from jkernels._backends.gpu.stencil.span import Span
 from jkernels._backends.gpu.stencil.tile import Plan
-from jkernels._core.geometry import cdiv
+from jkernels._core import cdiv
 
 
 class Share(NamedTuple):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from typing import Any, NamedTuple
 
-from jkernels._core.geometry import Axis, cdiv, round_up
+from jkernels._core import Axis, cdiv, round_up
 
 
 class Product(NamedTuple):

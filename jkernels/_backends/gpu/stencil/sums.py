@@ -15,7 +15,7 @@ from jax import lax
 from jkernels._backends.gpu import block, epilogue
 from jkernels._backends.gpu.stencil.span import Product, whole_taps
 from jkernels._backends.gpu.stencil.tile import Plan
-from jkernels._core.epilogue import Nonlinearity
+from jkernels._core import Nonlinearity
 
 Index = tuple[int, ...]  # plane, row, column of a thread's, and index in a channel's multiplier
 Targets = dict[Index, Any]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jkernels._backends.gpu.device import THREADS
 from jkernels._backends.gpu.stencil.span import Span, dilation_phases, span
-from jkernels._core.geometry import Axis, cdiv
+from jkernels._core import Axis, cdiv
 
 
 class Tile(NamedTuple):
@@ -138,6 +138,11 @@ class Plan:
     @functools.cached_property
     def target(self) -> Buffer:
         return self._buffer(tuple(s.targets for s in self.spans), self.work.per_group[1])
+
+    @property
+    def margins(self) -> list[int]:
+        """How far each axis reaches before the source's start."""
+        return [max(-s.source_range[0], 0) for s in self.spans]
 
     @property
     def coverage(self) -> float:

@@ -10,7 +10,7 @@ from jkernels._backends.gpu.device import MAX_COPY_SIDE, MAX_PARTIALS, MULTIPROC
 from jkernels._backends.gpu.stencil import estimate
 from jkernels._backends.gpu.stencil.span import dilation_phases
 from jkernels._backends.gpu.stencil.tile import Pass, Plan, Tile
-from jkernels._core.geometry import Axis, cdiv, round_up
+from jkernels._core import Axis, cdiv, round_up
 
 # (channels, vec) by item size: the register layouts that have run on a card.
 LAYOUTS = {2: ((32, 1), (32, 2), (64, 2), (128, 4)), 4: ((32, 1),)}
@@ -57,7 +57,7 @@ def ranked(work: Pass) -> list[Tile]:
     """The best few."""
 
     def cost(plan: Plan) -> float:
-        doubt = 1 if _is_measured(plan) else UNMEASURED_PENALTY
+        doubt = 1 if _is_measured(plan) and plan.coverage <= 2 else UNMEASURED_PENALTY
         # No tile that was timed spent half its work on edges, so that is doubted too.
         return estimate.microseconds(plan) * doubt * max(plan.coverage / 2, 1)
 

@@ -12,8 +12,7 @@ from jkernels._backends.gpu import device
 from jkernels._backends.gpu.hopper import HopperKernel
 from jkernels._backends.gpu.stencil import Stencil
 from jkernels._backends.gpu.toeplitz.plan import IMAGES, PANEL, Plan
-from jkernels._core.kernel import Configuration
-from jkernels._core.op import Arrays
+from jkernels._core import Arrays, Configuration
 
 MIN_TAPS = 9  # a side
 MAX_WIDTH = 128

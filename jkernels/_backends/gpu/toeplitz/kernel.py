@@ -7,7 +7,6 @@ kernel row that reads more than padding. Shared memory limits the products' spee
 last, moving the planes costs more than they do.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -20,8 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jkernels._backends.gpu import block, epilogue, transport
 from jkernels._backends.gpu.toeplitz.plan import IMAGES, PANEL, ROWS, Plan
 from jkernels._backends.gpu.transport import Window
-from jkernels._core.epilogue import Nonlinearity
-from jkernels._core.geometry import cdiv
+from jkernels._core import Arrays, Nonlinearity, cdiv
 
 _FETCHED = ("source", "saved")
 _RESULTS = ("target", "derivative")
@@ -29,12 +27,8 @@ _LINES = ROWS * IMAGES
 
 
 def launch(
-    plan: Plan,
-    finish: Nonlinearity,
-    arrays: dict[str, jax.Array],
-    results: int,
-    interpret: Any = None,
-) -> dict[str, jax.Array]:
+    plan: Plan, finish: Nonlinearity, arrays: Arrays, results: int, interpret: Any
+) -> Arrays:
     """Returns `target`, and `derivative` if there are two results.
 
     `source` and the optional `saved` have one batch axis. Line n of a matrix is the 16 columns of
@@ -55,32 +49,16 @@ def launch(
         ("planes", [plan.panels, plan.plane_rows * IMAGES]),
     ):
         scratch[name] = block.for_tensor_cores((*rows, PANEL), dtype, PANEL)
-
-    def program(place: Sequence[jax.Array], gmem: block.Refs, smem: block.Refs) -> None:
-        _Block(plan, finish, bool(interpret), place, gmem, smem).run()
-
-    return block.launch(program, plan.grid, arrays, wanted, scratch, interpret)
+    return _Block.launch(plan, finish, arrays, wanted, scratch, interpret)
 
 
-class _Block:
-    def __init__(
-        self,
-        plan: Plan,
-        finish: Nonlinearity,
-        interpreted: bool,
-        place: Sequence[jax.Array],
-        gmem: block.Refs,
-        smem: block.Refs,
-    ) -> None:
-        self.plan, self.epilogue, self.interpreted = plan, finish, interpreted
-        self.gmem, self.smem = gmem, smem
-        self.weight_index, self.split, self.channel = place
-        self.filter = self.weight_index * plan.channels + self.channel
-        self.panel_layout = block.layout((_LINES, 2), PANEL // 2)
-
+class _Block(block.Program):
     def run(self) -> None:
         plan, splits, planes = self.plan, self.plan.grid[1], self.smem["planes"]
-        _repeat(plan.pitch // PANEL, self.build_matrices)
+        self.weight_index, self.split, self.channel = self.index
+        self.filter = self.weight_index * plan.channels + self.channel
+        self.panel_layout = block.layout((_LINES, 2), PANEL // 2)
+        block.repeat(plan.pitch // PANEL, self.build_matrices)
         zeros = block.zeros((_LINES, PANEL), self.panel_layout, planes.dtype)
         for panel in range(plan.panels):
             for first in (0, planes.shape[1] - _LINES):
@@ -91,10 +69,12 @@ class _Block:
             images = Window(
                 self.weight_index * plan.batch + first, jnp.minimum(plan.batch - first, IMAGES)
             )
-            _repeat(cdiv(plan.h_axis.size, ROWS), lambda slab: self.fetch(images, slab))
-            _repeat(cdiv(plan.h_axis.out_size, ROWS), lambda slab: self.correlate(images, slab))
+            block.repeat(cdiv(plan.h_axis.size, ROWS), lambda slab: self.fetch(images, slab))
+            block.repeat(
+                cdiv(plan.h_axis.out_size, ROWS), lambda slab: self.correlate(images, slab)
+            )
 
-        _repeat(lax.div(plan.groups + splits - 1 - self.split, np.int32(splits)), one_group)
+        block.repeat(lax.div(plan.groups + splits - 1 - self.split, np.int32(splits)), one_group)
 
     def build_matrices(self, part: jax.Array) -> None:
         """Sixteen lines of every matrix. Only unswizzled memory can be written line by line."""
@@ -113,7 +93,7 @@ class _Block:
             first = (row * (plan.pitch // PANEL) + part) * PANEL
             block.store(self.smem["matrices"].at[pl.ds(first, PANEL)], square)
 
-        _repeat(plan.h_axis.taps + 1, one_matrix)
+        block.repeat(plan.h_axis.taps + 1, one_matrix)
         plgpu.commit_smem()
 
     def fetch(self, images: Window, slab: jax.Array) -> None:
@@ -152,7 +132,7 @@ class _Block:
                     transposed = self.smem["matrices"].at[matrix].transpose((1, 0))
                     plgpu.wgmma(sums, self.smem["planes"].at[panel, lines], transposed)
 
-            _repeat(end - first, one_kernel_row)
+            block.repeat(end - first, one_kernel_row)
             return sums[...]
 
         z = pl.run_scoped(products, plgpu.ACC((_LINES, plan.width), jnp.float32))
@@ -192,7 +172,3 @@ class _Block:
             slab[..., columns] = value.reshape(ROWS, IMAGES, -1)
         else:
             block.store(slab.reshape(_LINES, slab.shape[2]).at[:, columns], value)
-
-
-def _repeat(count: Any, body: Callable[[jax.Array], None]) -> None:
-    lax.fori_loop(np.int32(0), jnp.int32(count), lambda number, _: body(number), None)

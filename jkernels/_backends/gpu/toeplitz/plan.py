@@ -5,7 +5,7 @@ import math
 
 from jkernels._backends.gpu import pieces
 from jkernels._backends.gpu.device import CYCLES_PER_MICROSECOND, MULTIPROCESSORS, SHARED_BYTES
-from jkernels._core.geometry import Axis, cdiv, round_up
+from jkernels._core import Axis, cdiv, round_up
 
 IMAGES = 8  # in a group. A shift by one row then moves by whole tiles of the tensor cores.
 ROWS = 8  # of a slab, whose rows of all a group's images are the 64 rows of one product

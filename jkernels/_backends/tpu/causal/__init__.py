@@ -4,13 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jkernels._backends.convolution import Problem
-from jkernels._backends.tpu import stencil as stencil
 from jkernels._backends.tpu.causal.plan import MAX_HISTORY, Tile, choose
 from jkernels._backends.tpu.convolution import TpuKernel
-from jkernels._core.geometry import Axis
-from jkernels._core.kernel import Configuration as Configuration
-from jkernels._core.kernel import Kernel as Kernel
-from jkernels._core.op import Arrays, Names
+from jkernels._core import Arrays, Axis, Names
 
 
 class Causal(TpuKernel):
@@ -38,7 +34,7 @@ class Causal(TpuKernel):
         if problem.op.packed:
             own = jnp.pad(arrays.pop("segment_positions")[..., 0], ((0, 0), (0, 0), (joined, 0)))
             arrays["reach"] = _futures(axis, own) if backward else own
-        found = kernel.run(problem, backward, tile, arrays, results)
+        found = kernel.run(problem, tile, arrays, results)
         return found if backward else {name: array[:, :, joined:] for name, array in found.items()}
 
 

@@ -17,18 +17,14 @@ from jax.experimental import pallas as pl
 from jkernels._backends.convolution import Problem
 from jkernels._backends.tpu import depthwise, launch
 from jkernels._backends.tpu.causal.plan import Tile
-from jkernels._backends.tpu.depthwise import BIAS, Sums
+from jkernels._backends.tpu.depthwise import BIAS, Step, Sums
 from jkernels._backends.tpu.device import LANES, SUBLANES
-from jkernels._backends.tpu.launch import Refs
-from jkernels._core.epilogue import Nonlinearity
-from jkernels._core.geometry import cdiv, round_up
+from jkernels._core import Arrays, Names, Nonlinearity, cdiv, round_up
 
 
-def run(
-    problem: Problem, backward: bool, tile: Tile, arrays: dict[str, Array], results: tuple[str, ...]
-) -> dict[str, Array]:
+def run(problem: Problem, tile: Tile, arrays: Arrays, results: Names) -> Arrays:
     """`reach`, if given, is the longest lag that counts at each token."""
-    (axis,) = problem.op.axes
+    (axis,), backward = problem.op.axes, problem.op.is_backward
     blocks, chunks = cdiv(axis.size, tile.tokens), tile.tokens // tile.chunk
     assert blocks == 1 or tile.images == 1
 
@@ -45,7 +41,7 @@ def run(
             (None, tile.images, chunks, 1, LANES), lambda s, c, n, t: (s, n, block(t), 0, 0)
         )
     return depthwise.run(
-        functools.partial(_sequence, problem, backward, tile, "bias" in arrays),
+        functools.partial(_sequence, problem, tile, "bias" in arrays),
         "causal",
         problem,
         arrays,
@@ -66,17 +62,8 @@ def _by_chunk(reach: Array, chunks: int, size: int) -> Array:
     return jnp.pad(reach, (*[(0, 0)] * 4, (0, LANES - size)))
 
 
-def _sequence(
-    problem: Problem,
-    backward: bool,
-    tile: Tile,
-    has_bias: bool,
-    tiles: tuple[Any, ...],
-    refs: Refs,
-    image: Any,
-    weights: Any,
-    sums: Sums,
-) -> Sums:
+def _sequence(problem: Problem, tile: Tile, has_bias: bool, own: Step, sums: Sums) -> Sums:
+    (tiles, refs, image, weights), backward = own, problem.op.is_backward
     (axis,), (step,), staged = problem.op.axes, tiles, refs["staged"]
     halo, shape = staged.shape[0] - tile.tokens, (tile.chunk, LANES)
     start = 0 if backward else halo

@@ -9,7 +9,7 @@ from jkernels._backends.tpu.device import (
     SUBLANES,
     even_part,
 )
-from jkernels._core.geometry import round_up
+from jkernels._core import round_up
 
 MAX_HISTORY = 2048  # tokens. With no more, any tile fits in VMEM.
 

@@ -9,10 +9,7 @@ from jax import lax
 from jkernels._backends.convolution import Problem
 from jkernels._backends.tpu.convolution import TpuKernel
 from jkernels._backends.tpu.matmul.plan import Product, Tile, choose
-from jkernels._core.geometry import Axis as Axis
-from jkernels._core.kernel import Configuration as Configuration
-from jkernels._core.kernel import Kernel as Kernel
-from jkernels._core.op import Arrays, Names
+from jkernels._core import Arrays, Names
 
 
 class Matmul(TpuKernel):

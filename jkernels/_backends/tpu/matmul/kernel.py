@@ -18,17 +18,10 @@ from jkernels._backends.tpu import launch
 from jkernels._backends.tpu.device import RAISED_VMEM_LIMIT, VMEM_BYTES
 from jkernels._backends.tpu.launch import Refs
 from jkernels._backends.tpu.matmul.plan import Product, Tile
-from jkernels._core.epilogue import Nonlinearity
-from jkernels._core.geometry import cdiv
+from jkernels._core import Arrays, Names, Nonlinearity, cdiv
 
 
-def run(
-    problem: Problem,
-    product: Product,
-    tile: Tile,
-    arrays: dict[str, Array],
-    results: tuple[str, ...],
-) -> dict[str, Array]:
+def run(problem: Problem, product: Product, tile: Tile, arrays: Arrays, results: Names) -> Arrays:
     """Every array is a matrix for each index of the weight batch."""
     pixels, sources, targets = product.pixels, product.sources, product.targets
     grid = (problem.weight_batch, cdiv(targets, tile.channels), cdiv(pixels, tile.pixels))

@@ -11,7 +11,7 @@ from jkernels._backends.tpu.device import (
     VMEM_BYTES,
     even_part,
 )
-from jkernels._core.geometry import cdiv, round_up
+from jkernels._core import cdiv, round_up
 
 _CHUNKS = (512, 256, 128)  # Fewer pixels would not repay loading weights into the matrix unit.
 

@@ -4,10 +4,7 @@ from jkernels._backends.convolution import Problem
 from jkernels._backends.tpu.convolution import TpuKernel
 from jkernels._backends.tpu.device import SUBLANES
 from jkernels._backends.tpu.stencil.plan import Plan, Tile, choose
-from jkernels._core.geometry import Axis
-from jkernels._core.kernel import Configuration as Configuration
-from jkernels._core.kernel import Kernel as Kernel
-from jkernels._core.op import Arrays, Names
+from jkernels._core import Arrays, Axis, Names
 
 MAX_STRIDE = 4  # Each phase of the backward pass has code of its own.
 

@@ -18,16 +18,14 @@ from jax.experimental import pallas as pl
 
 from jkernels._backends.convolution import Problem
 from jkernels._backends.tpu import depthwise, launch
-from jkernels._backends.tpu.depthwise import BIAS, Sums
+from jkernels._backends.tpu.depthwise import BIAS, Step, Sums
 from jkernels._backends.tpu.device import LANES
 from jkernels._backends.tpu.launch import Refs
 from jkernels._backends.tpu.stencil.plan import Plan
-from jkernels._core.epilogue import Nonlinearity
+from jkernels._core import Arrays, Names, Nonlinearity
 
 
-def run(
-    problem: Problem, plan: Plan, arrays: dict[str, Array], results: tuple[str, ...]
-) -> dict[str, Array]:
+def run(problem: Problem, plan: Plan, arrays: Arrays, results: Names) -> Arrays:
     """Images are `(weight_batch, batch, rows, columns, channels)`."""
     (rows, cols), tile = plan.spans, plan.tile
     weight_batch, batch, _, _, channels = arrays["source"].shape
@@ -82,18 +80,10 @@ def _source_spec(plan: Plan, channels: int) -> pl.BlockSpec:
     return pl.BlockSpec((None, *(pl.Element(size, (0, over)) for size, over in sizes)), corner)
 
 
-def _image(
-    plan: Plan,
-    epilogue: Nonlinearity,
-    has_bias: bool,
-    tiles: tuple[Any, ...],
-    refs: Refs,
-    image: Any,
-    weights: Any,
-    sums: Sums,
-) -> Sums:
+def _image(plan: Plan, epilogue: Nonlinearity, has_bias: bool, step: Step, sums: Sums) -> Sums:
+    tiles, refs, image, weights = step
     (rows, cols), tile = plan.spans, plan.tile
-    sums = _stage(plan, epilogue, tiles, refs, image, sums)
+    sums = _stage(plan, epilogue, step, sums)
     origin = [span.origin(index, jnp) for span, index in zip(plan.spans, tiles, strict=True)]
     shape = (tile.chunk_rows, tile.chunk_cols, LANES)
     height, width = (
@@ -141,11 +131,9 @@ def _image(
     return lax.fori_loop(0, tile.rows // tile.chunk_rows * across, chunk, sums)
 
 
-def _stage(
-    plan: Plan, epilogue: Nonlinearity, tiles: tuple[Any, ...], refs: Refs, image: Any, sums: Sums
-) -> Sums:
+def _stage(plan: Plan, epilogue: Nonlinearity, step: Step, sums: Sums) -> Sums:
     """Puts the sources between the margins, and adds up those that no earlier tile held."""
-    rows, cols = plan.spans
+    (rows, cols), (tiles, refs, image, _) = plan.spans, step
     values = launch.load_source(refs, epilogue, image)
     if cols.overhang:
         values = launch.keep(values, 1, stop=cols.axis.size - cols.start(tiles[1], jnp))

@@ -14,7 +14,7 @@ from jkernels._backends.tpu.device import (
     even_part,
 )
 from jkernels._backends.tpu.stencil.span import Span
-from jkernels._core.geometry import Axis, cdiv, round_up
+from jkernels._core import Axis, cdiv, round_up
 
 _CHUNK_REGISTERS = 16  # of 64, beside as many of shifted sources and of x
 _MAX_STAGED_REGISTERS = 1024  # Staging is unrolled, so this bounds the time to compile.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jkernels._backends.tpu.device import PACKED_SUBLANES, SUBLANES
-from jkernels._core.geometry import Axis, cdiv, round_up
+from jkernels._core import Axis, cdiv, round_up
 
 
 @dataclasses.dataclass(frozen=True)
