@@ -95,9 +95,9 @@ def square_pass(side, channels, taps, stride, batch, backward, itemsize=2, **opt
     return Pass((UNIT, axis, axis), *sizes, backward=backward, computes_dw=backward, **options)
 
 
-# The estimate's constants are fitted to these times of a prototype of the kernel, in bfloat16 on
-# an H200. A row is (side, channels, taps, stride, batch), and then the best tile and its time in
-# microseconds, forward and backward.
+# The estimate's constants are fitted to these times of a prototype of the kernel, from CUPTI on an
+# H200 with JAX 0.11.2, in bfloat16. A row is (side, channels, taps, stride, batch), and then the
+# tile and its time in microseconds, forward and backward. lax took at least 1.3 times as long.
 MEASURED = [
     ((112, 32, 3, 1, 64), (8, 4, 32, 1, 4, 2), 30, (8, 4, 32, 1, 8, 2), 49),
     ((112, 96, 3, 2, 64), (4, 1, 32, 2, 4, 2), 54, (8, 4, 32, 1, 8, 2), 107),
@@ -108,6 +108,14 @@ MEASURED = [
     ((56, 96, 7, 1, 128), (8, 7, 32, 1, 4, 2), 113, (4, 7, 32, 1, 16, 2), 247),
     ((14, 384, 7, 1, 256), (7, 4, 32, 1, 8, 2), 54, (7, 4, 32, 1, 16, 2), 158),
 ]
+# These too were timed, and give tile_choice.MEASURED its other tiles and the default its classes.
+#   layer, batch                     forward              backward             lax
+#   56/144/3 in float32, 64          8,2,32,1,4,2     61  8,2,32,1,8,2     96  83 / 170
+#   56/96/7 in float32, 128          7,7,32,1,4,1    143  4,7,32,1,16,1   286  715 / 9158
+#   56/144/3, 1                      4,2,64,2,1,1    2.3                       4.2
+#   L4096/4096/4c, 8                 1,16,128,4,1,1  127  1,16,128,4,8,2  197  4824 / 7897
+#   L1024/512/31c, 32                1,32,64,2,4,2    36  1,32,32,1,16,2   56  1304 / 2322
+#   32/1536/3d2, 16                  8,4,64,2,4,2     30                       1400
 
 
 @pytest.mark.parametrize("backward", [False, True])
