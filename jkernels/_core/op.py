@@ -62,6 +62,11 @@ class Op(abc.ABC):
         return dataclasses.replace(self, **changes)
 
     def layout(self, name: str) -> Layout:
+        """Of any array. Tracing asks often, so the answers are kept."""
+        known = vars(self).setdefault("_layouts", {})
+        return known.get(name) or known.setdefault(name, self._layout(name))
+
+    def _layout(self, name: str) -> Layout:
         kind = self.epilogue.operands.get(name)
         if not kind:
             return self.own_layout("y" if name == "derivative" else name)

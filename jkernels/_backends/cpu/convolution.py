@@ -19,6 +19,8 @@ HANDLERS = {
     "jkernels_forward": (("x", "w", "bias", "scale", "shift", "residual"), ("y", "derivative")),
     "jkernels_backward": (("dy", "saved", "x", "w"), ("dx", "dw", "dbias")),
 }
+_ABSENT: Any = np.zeros(0, np.float32)
+_NO_POSITIONS: Any = np.zeros(0, np.int32)
 
 
 def is_nchw(problem: Problem) -> bool:
@@ -86,9 +88,9 @@ class NativeKernel(Kernel):
         if problem.op.is_backward and "w" in given:
             given["w"] = self.backward_weights(problem, given["w"])
         handler = "jkernels_backward" if problem.op.is_backward else "jkernels_forward"
-        found = {"segment_positions": given.get("segment_positions", jnp.zeros(0, jnp.int32))}
+        found = {"segment_positions": given.get("segment_positions", _NO_POSITIONS)}
         for name in HANDLERS[handler][0]:
-            array = given[name] if name in given else jnp.zeros(0, jnp.float32)
+            array = given.get(name, _ABSENT)
             found[name] = array if array.dtype in library.TYPES else array.astype(jnp.float32)
         return handler, found
 

@@ -1,5 +1,6 @@
 """The C++ kernels outside XLA: under AddressSanitizer, and cross-compiled for NEON."""
 
+import dataclasses
 import io
 import os
 import platform
@@ -69,8 +70,8 @@ def training_step(case, kernel):
     _, steps = problem.op.epilogue.split_at_nonlinearity()
     if not steps.nonlinearity.saves_output(x.dtype):
         problem = problem.replace(results=("y", "derivative"))
-    op = Backward(**vars(problem.op) | {"epilogue": steps})
-    back = problem.replace(op=op, results=("dx", "dw", "dbias"))
+    op = Backward(**{f.name: getattr(problem.op, f.name) for f in dataclasses.fields(Backward)})
+    back = problem.replace(op=op.replace(epilogue=steps), results=("dx", "dw", "dbias"))
     forward, outputs = encode(problem, kernel, {"x": x, "w": w, "bias": bias} | packing)
     saved = {"saved": dy} if steps else {}  # only for its size
     backward, gradients = encode(back, kernel, {"dy": dy, "x": x, "w": w} | saved | packing)
