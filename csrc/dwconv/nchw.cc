@@ -64,7 +64,7 @@ class NchwWorker {
         target_pitch_(input_dilation_ * plan.width),
         phased_floats_(
             input_dilation_ > 1 ? plan.regions.size[0] * plan.regions.size[1] * target_pitch_ : 0),
-        taps_((slots_ + 3) * uk.lanes),
+        taps_((slots_ + 1 + 2 * p.affine.count) * uk.lanes),
         sums_(slots_ * uk.lanes),
         stage_(p.source_per_group * plan.rows * source_pitch_),
         padded_(stride_ > 2 ? PaddedFloats() : 0),
@@ -90,9 +90,13 @@ class NchwWorker {
             if (p_.target.data) {
               const Index own = task.weight_index * all + c;
               uk_.splat(p_.weights + own * slots_, slots_, taps_);
-              float steps[3] = {p_.bias ? p_.bias[own] : 0};
-              if (p_.scale) steps[1] = p_.scale[own], steps[2] = p_.shift[own];
-              uk_.splat(steps, 3, taps_ + slots_ * uk_.lanes);
+              const float bias = p_.bias ? p_.bias[own] : 0;
+              float* to = taps_ + slots_ * uk_.lanes;
+              uk_.splat(&bias, 1, to);
+              for (Index i = 0; i < p_.affine.count; ++i) {
+                uk_.splat(p_.affine.scale + i * p_.affine.step + own, 1, to += uk_.lanes);
+                uk_.splat(p_.affine.shift + i * p_.affine.step + own, 1, to += uk_.lanes);
+              }
             }
             if (p_.dw) Zero(sums_, slots_ * uk_.lanes);
             for (Index image = images.first; image < images.end; ++image) {
@@ -132,7 +136,7 @@ class NchwWorker {
     const Index row_step = input_dilation_ > 1 ? target_pitch_ : w_axis.target;
     const Index plane_step = row_step * (input_dilation_ > 1 ? targets[1].size() : h_axis.target);
     DwconvArgs s = {};
-    s.source = stage_, s.taps = taps_, s.sums = sums_, s.bias = slots_, s.scaled = p_.scale,
+    s.source = stage_, s.taps = taps_, s.sums = sums_, s.bias = slots_, s.affines = p_.affine.count,
     s.prefetch = &prefetch_;
     s.target = &out_, s.forward_input = &forward_input_;
     calls_.clear();

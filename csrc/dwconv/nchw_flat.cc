@@ -160,8 +160,7 @@ class FlatWorker {
         f.weights = p_.weights + first * slots_, f.bias = p_.bias ? p_.bias + first : nullptr;
         f.target = is_direct ? static_cast<float*>(p_.target.data) + band.at : results_;
         f.target_step = is_direct ? band.step : plan_.pitch;
-        f.scale = p_.scale ? p_.scale + first : nullptr;
-        f.shift = p_.scale ? p_.shift + first : nullptr;
+        f.affine = FromChannel(p_.affine, first);
         f.clamp = is_direct ? p_.target.clamp : Clamp();
         uk_.dwconv_flat(f);
         if (!is_direct) uk_.write(results_, plan_.pitch, p_.target, band);

@@ -24,7 +24,7 @@ class NhwcWorker {
         order_(p),
         w_axis_(p.axes[2], plan.gap),
         bias_slot_(Taps(p) * p.source_per_group),
-        slots_(bias_slot_ + (p.scale ? 3 : 1)),
+        slots_(bias_slot_ + 1 + 2 * p.affine.count),
         grouped_(plan.expands_groups),
         pitch_(Pitch(Widest(plan.block_channels), uk.lanes)),
         gather_pitch_(grouped_ ? RoundUp(SourcesOf(p, pitch_), uk.lanes) : pitch_),
@@ -101,9 +101,9 @@ class NhwcWorker {
       to += taps * uk_.lanes;
       const Rows own = {weight_index * all + c.first, 1, c.size(), 0};
       p_.bias ? uk_.read({p_.bias}, own, to, 0) : Zero(to, uk_.lanes);
-      if (!p_.scale) return;
-      uk_.read({p_.scale}, own, to + uk_.lanes, 0);
-      uk_.read({p_.shift}, own, to + 2 * uk_.lanes, 0);
+      const Rows each = {own.at, p_.affine.count, c.size(), p_.affine.step};
+      uk_.read({p_.affine.scale}, each, to + uk_.lanes, 2 * uk_.lanes);
+      uk_.read({p_.affine.shift}, each, to + 2 * uk_.lanes, 2 * uk_.lanes);
     });
   }
 
@@ -230,7 +230,7 @@ class NhwcWorker {
     s.segments = segments_.data();
     s.rows = rows_.data(), s.rows_end = ListRows(targets, source, target);
     s.group = grouped_ ? 1 : p_.source_per_group;
-    s.overlaps = true, s.bias = bias_slot_, s.scaled = p_.scale, s.slots = slots_;
+    s.overlaps = true, s.bias = bias_slot_, s.affines = p_.affine.count, s.slots = slots_;
     s.target = &out, s.forward_input = &forward_input,
     s.prefetch = plan_.prefetches ? &prefetch : nullptr;
     const Index tiles = (s.rows_end - s.rows) * CeilDiv(targets[2].size(), uk_.tile) *
@@ -287,7 +287,7 @@ class NhwcWorker {
   const NhwcPlan& plan_;
   const TapOrder order_;
   const TileAxis w_axis_;
-  // Each vector of channels has a vector for each tap, for the bias, and for any scale and shift.
+  // Each vector of channels has a vector for each tap, for the bias, and each scale and shift.
   const Index bias_slot_, slots_;
   const bool grouped_;
   const Index pitch_, gather_pitch_, packed_;

@@ -103,8 +103,8 @@ struct NhwcPlan {
   // cache, so that a tile evicts its own sources.
   static bool Aliases(const Problem& p, const Microkernels& uk) {
     constexpr Index kWayFloats = 1024, kWays = 8;
-    const Index weight_batch = kWayFloats / max<Index>(std::gcd(SourceChannels(p), kWayFloats), 16);
-    return Reaches(p, {1, 1, uk.tile}) > weight_batch * kWays;
+    const Index sets = kWayFloats / max<Index>(std::gcd(SourceChannels(p), kWayFloats), 16);
+    return Reaches(p, {1, 1, uk.tile}) > sets * kWays;
   }
 };
 

@@ -115,10 +115,9 @@ bool BuffersFit(const Call& c, const Problem& p) {
          fits(c.forward_input, targets, c.forward_input.type) &&
          fits(c.target, targets, c.target.type) && fits(c.derivative, targets, c.target.type) &&
          fits(c.weights, weights, c.weights.type) && fits(c.residual, targets, c.target.type) &&
-         fits(c.scale, biases, c.scale.type) && fits(c.shift, biases, c.shift.type) &&
-         c.scale.count == c.shift.count && fits(c.dw, weights) &&
-         fits(c.bias, biases, c.bias.type) && fits(c.dbias, biases) &&
-         fits(c.segment_positions, tokens) && !c.target.count == !c.weights.count &&
+         c.scale.count >= 0 && c.scale.count % biases == 0 && c.scale.count == c.shift.count &&
+         fits(c.dw, weights) && fits(c.bias, biases, c.bias.type) && fits(c.dbias, biases) &&
+         fits(c.segment_positions, tokens, Type::kS32) && !c.target.count == !c.weights.count &&
          !c.dw.count == !c.forward_input.count && (c.backward || c.target.count);
 }
 
@@ -153,6 +152,44 @@ void AskForHugePages([[maybe_unused]] void* array, [[maybe_unused]] std::uintptr
 
 }  // namespace
 
+const char* Assign(const std::vector<Buffer>& buffers, std::size_t operands, Call& call) {
+  struct Field {
+    std::string_view name;
+    Buffer Call::*buffer;
+    bool backward, is_result = false;
+  };
+  static constexpr Field kFields[] = {{"x", &Call::source, false},
+                                      {"w", &Call::weights, false},
+                                      {"bias", &Call::bias, false},
+                                      {"scale", &Call::scale, false},
+                                      {"shift", &Call::shift, false},
+                                      {"residual", &Call::residual, false},
+                                      {"segment_positions", &Call::segment_positions, false},
+                                      {"y", &Call::target, false, true},
+                                      {"derivative", &Call::derivative, false, true},
+                                      {"dy", &Call::source, true},
+                                      {"saved", &Call::saved, true},
+                                      {"x", &Call::forward_input, true},
+                                      {"w", &Call::weights, true},
+                                      {"segment_positions", &Call::segment_positions, true},
+                                      {"dx", &Call::target, true, true},
+                                      {"dw", &Call::dw, true, true},
+                                      {"dbias", &Call::dbias, true, true}};
+  std::string_view names = call.description.buffers;
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    const std::string_view name = names.substr(0, names.find(' '));
+    names.remove_prefix(min(name.size() + 1, names.size()));
+    const auto found = std::find_if(std::begin(kFields), std::end(kFields), [&](const Field& f) {
+      return f.name == name && f.backward == call.backward && f.is_result == (i >= operands);
+    });
+    if (found == std::end(kFields)) return "unknown buffer";
+    if (buffers[i].type > Type::kF16 && name != "segment_positions")
+      return "a buffer is not of floats";
+    call.*found->buffer = buffers[i];
+  }
+  return names.empty() ? nullptr : "a buffer is missing";
+}
+
 const char* Check(const Call& c, Problem& p) {
   const EpilogueDescription& e = c.description.epilogue;
   const Activation activation = {FindActivation(e.activation), e.alpha};
@@ -182,8 +219,9 @@ bool Run(const Call& call, Problem& p, const Microkernels& microkernels, const P
   try {
     const Widened weights(call.weights, microkernels), bias(call.bias, microkernels);
     const Widened scale(call.scale, microkernels), shift(call.shift, microkernels);
-    p.weights = weights.floats, p.bias = bias.floats, p.scale = scale.floats,
-    p.shift = shift.floats;
+    p.weights = weights.floats, p.bias = bias.floats;
+    const Index channels = p.weight_batch * TargetChannels(p);
+    p.affine = {scale.floats, shift.floats, call.scale.count / channels, channels};
     kKernels[int(p.kernel)].run(p, microkernels, pool);
   } catch (const std::bad_alloc&) {
     return false;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
 #include "runtime/parallel.h"
 #include "ukernels/microkernels.h"
@@ -30,6 +31,7 @@ struct EpilogueDescription {
 // The attributes of a custom call. They describe the forward pass, in either direction.
 struct Description {
   std::string_view kernel, isa;
+  std::string_view buffers;  // the names of the operands and then the results, with spaces between
   bool channels_first;
   Index weight_batch, batch, groups, in_per_group, out_per_group;
   AxisDescription depth, height, width;
@@ -43,6 +45,9 @@ struct Call {
   Buffer bias, scale, shift, residual, derivative;  // forward
   Buffer saved, forward_input, dw, dbias;           // backward
 };
+
+// Puts each buffer in the field that the description names. Returns what is wrong, or null.
+const char* Assign(const std::vector<Buffer>& buffers, std::size_t operands, Call& call);
 
 // Returns what is wrong with the call, or null after filling in the problem, but for its weights.
 const char* Check(const Call& call, Problem& problem);

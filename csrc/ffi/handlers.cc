@@ -26,38 +26,40 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jk::EpilogueDescription,
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     jk::Description, JK_FIELD(Description, kernel), JK_FIELD(Description, isa),
-    JK_FIELD(Description, channels_first), JK_FIELD(Description, weight_batch),
-    JK_FIELD(Description, batch), JK_FIELD(Description, groups),
-    JK_FIELD(Description, in_per_group), JK_FIELD(Description, out_per_group),
-    JK_FIELD(Description, depth), JK_FIELD(Description, height), JK_FIELD(Description, width),
-    JK_FIELD(Description, epilogue));
+    JK_FIELD(Description, buffers), JK_FIELD(Description, channels_first),
+    JK_FIELD(Description, weight_batch), JK_FIELD(Description, batch),
+    JK_FIELD(Description, groups), JK_FIELD(Description, in_per_group),
+    JK_FIELD(Description, out_per_group), JK_FIELD(Description, depth),
+    JK_FIELD(Description, height), JK_FIELD(Description, width), JK_FIELD(Description, epilogue));
 
 namespace jk {
 namespace {
 
 namespace ffi = xla::ffi;
-using Any = ffi::AnyBuffer;
-using Floats = ffi::Buffer<ffi::F32>;
-using Positions = ffi::Buffer<ffi::S32>;
 
-template <class B>
-Buffer Of(const B& buffer) {
-  return {buffer.untyped_data(), Index(buffer.element_count())};
-}
-
-// One that is not of floats gets a count that fits nothing.
-Buffer Of(const Any& buffer) {
+Buffer Of(const ffi::AnyBuffer& buffer) {
   const auto type = buffer.element_type();
-  const bool is_float = type == ffi::F32 || type == ffi::BF16 || type == ffi::F16;
-  return {buffer.untyped_data(), is_float ? Index(buffer.element_count()) : -1,
+  return {buffer.untyped_data(), Index(buffer.element_count()),
           type == ffi::F32    ? Type::kF32
           : type == ffi::BF16 ? Type::kBF16
-                              : Type::kF16};
+          : type == ffi::F16  ? Type::kF16
+          : type == ffi::S32  ? Type::kS32
+                              : Type::kOther};
 }
 
-ffi::Error Handle(const Call& call, ffi::ThreadPool& threads) {
+template <bool kBackward>
+ffi::Error Handle(ffi::ThreadPool threads, Description description, ffi::RemainingArgs operands,
+                  ffi::RemainingRets results) {
+  std::vector<Buffer> buffers;
+  buffers.reserve(operands.size() + results.size());
+  for (size_t i = 0; i < operands.size(); ++i)
+    buffers.push_back(Of(*operands.get<ffi::AnyBuffer>(i)));
+  for (size_t i = 0; i < results.size(); ++i)
+    buffers.push_back(Of(**results.get<ffi::AnyBuffer>(i)));
+  Call call = {description, kBackward};
   Problem problem;
-  if (const char* fault = Check(call, problem)) {
+  const char* fault = Assign(buffers, operands.size(), call);
+  if (fault || (fault = Check(call, problem))) {
     return ffi::Error::InvalidArgument(std::string("jkernels: ") + fault);
   }
   const Microkernels* isa = FindMicrokernels(call.description.isa, problem);
@@ -69,40 +71,16 @@ ffi::Error Handle(const Call& call, ffi::ThreadPool& threads) {
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jkernels: no memory for scratch");
 }
 
-ffi::Error Forward(ffi::ThreadPool threads, Description description, Positions segment_positions,
-                   Any x, Any w, Any bias, Any scale, Any shift, Any residual, ffi::Result<Any> y,
-                   ffi::Result<Any> derivative) {
-  Call c = {description};
-  c.segment_positions = Of(segment_positions), c.source = Of(x), c.weights = Of(w);
-  c.bias = Of(bias), c.scale = Of(scale), c.shift = Of(shift), c.residual = Of(residual);
-  c.target = Of(*y), c.derivative = Of(*derivative);
-  return Handle(c, threads);
-}
-
-ffi::Error Backward(ffi::ThreadPool threads, Description description, Positions segment_positions,
-                    Any dy, Any saved, Any x, Any w, ffi::Result<Any> dx, ffi::Result<Floats> dw,
-                    ffi::Result<Floats> dbias) {
-  Call c = {description, true};
-  c.segment_positions = Of(segment_positions), c.source = Of(dy), c.saved = Of(saved);
-  c.forward_input = Of(x), c.weights = Of(w);
-  c.target = Of(*dx), c.dw = Of(*dw), c.dbias = Of(*dbias);
-  return Handle(c, threads);
-}
-
-// What the two handlers' signatures start with.
-auto BindShared() {
+auto Signature() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
       .Attrs<Description>()
-      .Arg<Positions>()
-      .Arg<Any>()
-      .Arg<Any>()
-      .Arg<Any>()
-      .Arg<Any>();
+      .RemainingArgs()
+      .RemainingRets();
 }
 
-XLA_FFI_DEFINE_HANDLER(kForward, Forward, BindShared().Arg<Any>().Arg<Any>().Ret<Any>().Ret<Any>());
-XLA_FFI_DEFINE_HANDLER(kBackward, Backward, BindShared().Ret<Any>().Ret<Floats>().Ret<Floats>());
+XLA_FFI_DEFINE_HANDLER(kForward, Handle<false>, Signature());
+XLA_FFI_DEFINE_HANDLER(kBackward, Handle<true>, Signature());
 
 }  // namespace
 }  // namespace jk

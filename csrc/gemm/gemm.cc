@@ -148,7 +148,7 @@ class GemmWorker {
     GemmArgs args = {a.data, a.pitch, 1, plan_.depth, b.data, b.pitch, p_.target, y};
     const Index channel = (weight_index * p_.groups + group_) * plan_.outputs + slice_.first;
     if (p_.bias) args.bias = p_.bias + channel;
-    if (p_.scale) args.scale = p_.scale + channel, args.shift = p_.shift + channel;
+    args.affine = FromChannel(p_.affine, channel);
     args.rows_are_channels = first_;
     args.prefetch = PlanPrefetch(InX(pixels, {0, plan_.inputs}), y);
     if (plan_.is_indirect) indirection_.SetLeftOperand(args, false);

@@ -75,7 +75,11 @@ inline Range OwnedSources(const Problem& p, Range c) {
           FloorDiv(c.end * p.source_per_group, p.target_per_group)};
 }
 
-inline Index Bytes(Type type) { return type == Type::kF32 ? 4 : 2; }
+inline Affine FromChannel(const Affine& a, Index channel) {
+  return a.count ? Affine{a.scale + channel, a.shift + channel, a.count, a.step} : a;
+}
+
+inline Index Bytes(Type type) { return type == Type::kBF16 || type == Type::kF16 ? 2 : 4; }
 
 // A plain array can be read, or written and clamped, without a pass through scratch.
 inline bool IsPlain(const Input& in) { return in.type == Type::kF32 && !in.saved; }

@@ -10,7 +10,7 @@ namespace jk {
 
 using Index = std::int64_t;
 
-enum class Type { kF32, kBF16, kF16 };
+enum class Type { kF32, kBF16, kF16, kS32, kOther };
 enum class Kernel { kDwconvNhwc, kDwconvNchw, kDwconvNchwFlat, kGemm };
 
 // An absent bound is NaN, for which every comparison is false.
@@ -43,6 +43,13 @@ struct Output {
   void* derivative = nullptr;      // receives that of the activation and the clamp
 };
 
+// `count` times over, z = z * scale + shift. Each pair has a number for each channel, and the next
+// pair is `step` floats on.
+struct Affine {
+  const float *scale = nullptr, *shift = nullptr;
+  Index count = 0, step = 0;
+};
+
 // Tap k of target t reads source (t * stride + k * dilation - pad) / input_dilation, where that is
 // an integer inside the source. The forward pass has no input dilation. The backward pass is the
 // same convolution from dy to dx, with stride and input dilation exchanged and the taps reversed.
@@ -51,7 +58,7 @@ struct Axis {
   Index taps, stride, input_dilation, dilation, pad;
 };
 
-// target = Output((conv(source, weights) + bias) * scale + shift)
+// target = Output(Affine(conv(source, weights) + bias))
 //
 // Every array leads with the weight batch. Activations are then [batch, pixels, channels] and
 // weights [taps, inputs per group, channels], or channels-first [batch, channels, pixels] and
@@ -68,7 +75,7 @@ struct Problem {
   Output target;        // y, or dx
   Input forward_input;  // x, when dw is wanted
   const float *weights, *bias;
-  const float *scale, *shift;             // both or neither
+  Affine affine;
   const std::int32_t* segment_positions;  // of each token of y in its packed sequence
   float *dw, *dbias;
 };

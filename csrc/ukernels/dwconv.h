@@ -201,8 +201,8 @@ __attribute__((noinline)) void DwconvTile(const DwconvArgs& s) {
                            Choosing<Segments>(groups, line),
                            [&](Vec value, int t, int k) JK_LAMBDA { sums[t] += value * w[k]; });
     });
-    if (s.scaled) {
-      JK_UNROLL for (Vec& sum : sums) sum = sum * taps[s.bias + 1] + taps[s.bias + 2];
+    for (const Vec *pair = taps + s.bias + 1, *end = pair + 2 * s.affines; pair < end; pair += 2) {
+      JK_UNROLL for (Vec& sum : sums) sum = sum * pair[0] + pair[1];
     }
     const Index at = s.target_at + row.target + c;
     if (!plain || (lanes < kLanes && !kHasMasks)) {

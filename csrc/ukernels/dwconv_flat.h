@@ -39,14 +39,12 @@ void DwconvFlat(const FlatArgs& f) {
   constexpr int kTile = JK_REGISTERS == 32 ? (kTaps < 7 ? 4 : 2) : 9 / kTaps + (kTaps == 5);
   const Vec low = Splat(f.clamp.low), high = Splat(f.clamp.high);
   const bool clamped = IsClamped(f.clamp);
-  const Index pixels = f.pixels, tap_step = f.tap_step;
+  const Index pixels = f.pixels, tap_step = f.tap_step, affines = f.affine.count;
   const std::int32_t width = f.width, *const all_columns = f.columns;
   ForEachPlane(f, [&](Index plane, const float* source) JK_LAMBDA {
     const float* const weights = f.weights + plane * f.slots;
     float* const target = f.target + plane * f.target_step;
     const Vec bias = f.bias ? Splat(f.bias[plane]) : Vec{};
-    const float* const scale = f.scale ? f.scale + plane : nullptr;
-    const float* const shift = f.scale ? f.shift + plane : nullptr;
 
     // A vector of results needs the sums on both sides of it, and so trails them by one.
     Vec before[kTaps] = {}, last[kTaps] = {};
@@ -61,7 +59,9 @@ void DwconvFlat(const FlatArgs& f) {
                       [](int i) { return kFirst + i; });
           sum += InRow<kShift>(moved, columns, width);
         });
-        if (scale) sum = sum * *scale + *shift;
+        for (Index i = 0, own = plane; i < affines; ++i, own += f.affine.step) {
+          sum = sum * f.affine.scale[own] + f.affine.shift[own];
+        }
         StoreLanes(target + at, clamped ? AtMost(AtLeast(sum, low), high) : sum, lanes);
       }
       JK_UNROLL for (int k = 0; k < kTaps; ++k) before[k] = last[k], last[k] = next[k];

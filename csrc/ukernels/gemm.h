@@ -50,13 +50,17 @@ void GemmTile(const GemmArgs& p, Index row, Index column, Index count) {
     }
   }
 
-  if (p.scale && p.rows_are_channels) {
-    JK_UNROLL for (int r = 0; r < kRows; ++r) {
-      JK_UNROLL for (Vec& sum : sums[r]) sum = sum * p.scale[row + r] + p.shift[row + r];
+  for (Index i = 0; i < p.affine.count; ++i) {
+    const float *scales = p.affine.scale + i * p.affine.step,
+                *shifts = p.affine.shift + i * p.affine.step;
+    if (p.rows_are_channels) {
+      JK_UNROLL for (int r = 0; r < kRows; ++r) {
+        JK_UNROLL for (Vec& sum : sums[r]) sum = sum * scales[row + r] + shifts[row + r];
+      }
+      continue;
     }
-  } else if (p.scale) {
     JK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Vec scale = of_column(p.scale, v), shift = of_column(p.shift, v);
+      const Vec scale = of_column(scales, v), shift = of_column(shifts, v);
       JK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = sums[r][v] * scale + shift;
     }
   }

@@ -75,9 +75,9 @@ struct DwconvArgs {
       group;  // if over 1, each lane reads the line's channel in its group of so many lanes
   const float* taps;
   float* sums;
-  Index bias;   // where it is among the taps
-  bool scaled;  // whether a scale and a shift follow it
-  Index slots;  // from one vector's taps or sums to the next one's
+  Index bias;     // where it is among the taps
+  Index affines;  // the pairs of a scale and a shift that follow it
+  Index slots;    // from one vector's taps or sums to the next one's
   const Output* target;
   const Input* forward_input;
   Prefetch* prefetch;
@@ -88,7 +88,7 @@ struct KSlice {
   Index at, depth;
 };
 
-// c = (a b + bias) * scale + shift, or c += a b, where c is `c.rows` by `c.count`. If c is narrower
+// c = affine(a b + bias), or c += a b, where c is `c.rows` by `c.count`. If c is narrower
 // than a vector, b's rows are padded to one.
 struct GemmArgs {
   const float* a;
@@ -97,7 +97,8 @@ struct GemmArgs {
   Index b_row;
   Output target;
   Rows c;
-  const float *bias = nullptr, *scale = nullptr, *shift = nullptr;
+  const float* bias = nullptr;
+  Affine affine;
   bool rows_are_channels = false, accumulates = false;
   Prefetch* prefetch = nullptr;
   // With these, a is a view of overlapping windows, and `a_row` and `depth` are unused.
@@ -116,7 +117,8 @@ struct FlatArgs {
   const std::int32_t* columns;      // of each pixel
   const Line *lines, *lines_end;
   Index taps, tap_step, slots;
-  const float *weights, *bias, *scale, *shift;
+  const float *weights, *bias;
+  Affine affine;
   float* target;
   const float* forward_input;  // with a vector's margin of zeros on each side of a plane
   Index target_step, input_step;
@@ -148,7 +150,7 @@ struct Microkernels {
   void (*pick)(const Pick&);
   void (*splat)(const float* from, Index count, float* to);
 
-  void (*dwconv)(const DwconvArgs&);        // target = (bias + source * taps) * scale + shift
+  void (*dwconv)(const DwconvArgs&);        // target = affine(bias + source * taps)
   void (*dwconv_wgrad)(const DwconvArgs&);  // sums += source * forward input
   void (*dwconv_flat)(const FlatArgs&);
   void (*dwconv_flat_wgrad)(const FlatArgs&);

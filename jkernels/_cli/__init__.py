@@ -36,7 +36,8 @@ def implementation(trial: Trial) -> dict[str, str]:
     if trial.op in ELEMENTWISE:
         return {"implementation": "xla", "reason": "elementwise ops are left for XLA to fuse"}
     first, *_ = entries(trial.function(), trial.types)
-    return {"implementation": first.backend, "reason": first.reason}
+    notes = first.notes or ["the default for this shape and type"]
+    return {"implementation": first.backend, "reason": "; ".join([first.kernel, *notes])}
 
 
 def _require_memory(trial: Trial) -> None:

@@ -69,7 +69,7 @@ ALIASES = {"swish": "silu"}
 NAMES = (*CLAMPS, *FUNCTIONS)
 
 
-def plain(name: str) -> Callable[[Array], Array]:
+def plain(name: str) -> Callable[..., Array]:
     """The activation in plain JAX."""
     return FUNCTIONS[name].plain if name in FUNCTIONS else getattr(jax.nn, name)
 

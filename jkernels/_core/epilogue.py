@@ -1,6 +1,7 @@
 """The steps that follow an op's sums, as oneDNN's post-ops do."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
@@ -46,11 +47,16 @@ class Activation:
 
 @dataclasses.dataclass(frozen=True)
 class Clamp:
-    """Its derivative at a bound is 0. It is false if it has no bound."""
+    """It is false if it has no bound.
+
+    Its derivative at a bound is 0, unless it `splits_ties` as `jnp.maximum` does. No kernel finds
+    that derivative, so under differentiation such a clamp is left to JAX.
+    """
 
     kind: ClassVar = "clamp"
     low: float = -math.inf
     high: float = math.inf
+    splits_ties: bool = False
 
     def __bool__(self) -> bool:
         return (self.low, self.high) != (-math.inf, math.inf)
@@ -149,17 +155,31 @@ class Epilogue:
             earlier = [*self.operands.values()].count(step)
             return Epilogue((*steps, Binary(step, f"{step}{earlier or ''}")))
         if isinstance(step, Clamp) and steps and isinstance(last := steps[-1], Clamp):
-            bounds = (min(max(bound, step.low), step.high) for bound in (last.low, last.high))
-            steps, step = steps[:-1], Clamp(*bounds)
+            bounds = [min(max(bound, step.low), step.high) for bound in (last.low, last.high)]
+            # Ties that are split twice are not split in half.
+            is_one_pair = last.high == -step.low == math.inf or step.high == -last.low == math.inf
+            is_split_once = is_one_pair and bounds[0] < bounds[1]
+            if step.splits_ties == last.splits_ties and (is_split_once or not step.splits_ties):
+                steps, step = steps[:-1], Clamp(bounds[0], bounds[1], step.splits_ties)
         return Epilogue((*steps, step)) if step else self
 
     def matching(self, kinds: Sequence[str], names: Sequence[str] = activations.NAMES) -> int:
-        """The length of the longest prefix that has these kinds, in order, and these names."""
-        left = iter(kinds)
+        """The length of the longest prefix that has these kinds, in order, and these names.
+
+        The kind "shift" is a bias just after a scale.
+        """
+        left, shifts = iter(kinds), {shift for _, shift in self.affines()} - {None}
         for index, step in enumerate(self.steps):
-            if step.kind not in left or (isinstance(step, Activation) and step.name not in names):
+            kind = "shift" if getattr(step, "operand", None) in shifts else step.kind
+            if kind not in left or (isinstance(step, Activation) and step.name not in names):
                 return index
         return len(self.steps)
+
+    def affines(self) -> list[tuple[str, str | None]]:
+        """The operand of each scale, with that of the bias just after it if there is one."""
+        names = [s.operand if isinstance(s, Binary) else "" for s in self.steps]
+        pairs = itertools.pairwise([*names, ""])
+        return [(a, b if b.startswith("bias") else None) for a, b in pairs if a.startswith("scale")]
 
     def split(self, count: int) -> tuple["Epilogue", "Epilogue"]:
         return Epilogue(self.steps[:count]), Epilogue(self.steps[count:])
@@ -182,6 +202,8 @@ class Epilogue:
             if isinstance(step, Binary):
                 operand = operands[step.operand].astype(z.dtype)
                 z = z * operand if step.kind == "scale" else z + operand
+            elif isinstance(step, Clamp) and step.splits_ties:
+                z = step.value(z)
             else:
                 z = Epilogue((step,)).nonlinearity.differentiable(z)
         return z

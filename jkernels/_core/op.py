@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -38,6 +39,8 @@ class Op(abc.ABC):
 
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)  # applied to y
     implementation: str | None = None
+    unfused: str | None = None  # for `explain`: why `accelerate` fused no more steps
+    checks_nan: bool = False  # whether `checkify` should see a NaN in its results
     weight_axes: int = 0  # The weight batch: leading axes of every array, which `vmap` adds.
 
     @abc.abstractmethod
@@ -92,6 +95,10 @@ class Op(abc.ABC):
         weights, batch = self.leading(like_name, like)
         own = self.own_shape(name, self.groups(like_name, like))
         return *weights, *(batch if self.layout(name).batched else ()), *own
+
+    def label(self, problem: "Problem") -> str:
+        """The title as a name, for the profiler."""
+        return re.sub(r"\W+", "_", self.title(problem).replace(" of ", " ")).strip("_")
 
     def against_y(self, operand: Array, ndim: int) -> Array:
         """An operand of the epilogue, reshaped to broadcast against a y of so many axes."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
@@ -27,9 +28,11 @@ def bind(op: Op, results: Names, **operands: Any) -> Arrays:
         sorted(present, key=lambda n: n in op.epilogue.operands or not op.layout(n).is_activation)
     )
     arrays = sharding.align(op, names, [operands[name] for name in names])
-    return dict(
-        zip(results, op_p.bind(*arrays, op=op, operands=names, results=results), strict=True)
-    )
+    found = op_p.bind(*arrays, op=op, operands=names, results=results)
+    if op.checks_nan:  # `checkify` knows only JAX's own primitives. XLA drops these unused sums.
+        for result in found:
+            lax.add(result, result)
+    return dict(zip(results, found, strict=True))
 
 
 def _result_types(like: Any, *_: Any, op: Op, operands: Names, results: Names) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -10,32 +10,32 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jkernels._core.placement import placement
-from jkernels._rewrite import nnx, rewrite
+from jkernels._ops import options
+from jkernels._rewrite import libraries, rewrite
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+Model = TypeVar("Model", bound=Callable[..., Any])
 
 
-def accelerate(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`fn`, with each `lax` convolution inside it sent to the kernels that are faster.
+def accelerate(fn: Model, *, implementation: str | None = None) -> Model:
+    """`fn`, with each convolution inside it sent to the kernels that are faster.
 
         apply = jax.jit(jk.accelerate(model.apply))
 
-    A bias, a scale for each channel and an activation of `jax.nn` that follow a convolution are
-    fused with it. Results and gradients are those of `fn`, to rounding. `explain` lists what was
-    taken and what was left.
+    Batch normalisations with stored statistics, biases, residuals and activations that follow a
+    convolution are fused with it. Results, gradients and changes to the arguments are those of
+    `fn`, to rounding. `explain` lists what was taken and what was left.
 
     The arguments reach `fn` as they are, so any of them may be static. `fn` is traced at each
     call, and cannot branch on values that it computes. Put `jit` around the result to trace once.
+
+    Args:
+        fn: A function, or a model of Equinox, Flax NNX or Keras. A model stays one of its library,
+            and shares the original's state.
+        implementation: As in `conv`, for every layer that does not name its own.
     """
     if not callable(fn):
         raise TypeError(f"accelerate takes a function or a callable model; got {type(fn).__name__}")
-
-    @functools.wraps(fn, updated=())
-    def accelerated(*args: Any, **kwargs: Any) -> Any:
-        return nnx.keeping_updates(rewrite.run, fn, args, kwargs)
-
-    return accelerated
+    return libraries.accelerated(fn, options.implementation(implementation))
 
 
 def conv_general_dilated(
@@ -57,14 +57,18 @@ def conv_general_dilated(
     What they do not take stays with `lax`, and `explain` gives the reason. It can be passed as
     `conv_general_dilated=` to Flax's `Conv`.
     """
-    options = [item for item in locals().items() if item[0] not in ("lhs", "rhs")]
-    return _conv_general_dilated(lhs, rhs, _hashable(options), placement((lhs, rhs))[0])
+    given = [item for item in locals().items() if item[0] not in ("lhs", "rhs")]
+    if cast(Any, jax.config).jax_disable_jit:
+        return lax.conv_general_dilated(lhs, rhs, **dict(given))
+    return _conv_general_dilated(lhs, rhs, _hashable(given), placement((lhs, rhs))[0])
 
 
 # Outside `jit`, rewriting at each call would take longer than most layers.
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
-def _conv_general_dilated(lhs: jax.Array, rhs: jax.Array, options: Any, platform: str) -> jax.Array:
-    return rewrite.run(lambda: lax.conv_general_dilated(lhs, rhs, **dict(options)), platform)
+def _conv_general_dilated(lhs: jax.Array, rhs: jax.Array, given: Any, platform: str) -> jax.Array:
+    return rewrite.Rewriter(platform).call(
+        lambda: lax.conv_general_dilated(lhs, rhs, **dict(given))
+    )
 
 
 def _hashable(value: Any) -> Any:

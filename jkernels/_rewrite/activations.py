@@ -1,89 +1,89 @@
-"""Recognises the activations of `jax.nn` in a jaxpr, by comparing formulas with their own traces.
+"""Recognises the activations of `jax.nn` in a graph, by comparing formulas with their own traces.
 
-A custom derivative is part of the formula. So `jnp.maximum(z, 0)`, whose slope at 0 is 1/2, is not
-`relu`, and neither is a `relu` with a straight-through gradient.
+A custom derivative is part of the formula. So a `relu` with a straight-through gradient is not
+`relu`, and neither is `jnp.maximum(z, 0)`, whose derivative at 0 is 1/2.
 """
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Var
 
-from jkernels._rewrite.uses import Uses
+from jkernels._core import activations
+from jkernels._core.epilogue import Activation, Clamp, named_activation
+from jkernels._rewrite import nested
+from jkernels._rewrite.graph import Graph, jit_body
 
-_NAMES = ("relu", "relu6", "silu", "gelu", "hard_swish")
 _COMMUTATIVE = {"add", "mul", "max", "min"}
-_OTHERS = {"div", "tanh", "logistic", "integer_pow"}
-_KEEPS_CONSTANTS = {"broadcast_in_dim", "convert_element_type", "pvary", "reshard"}
+_OTHERS = {"div", "neg", "tanh", "logistic", "erfc", "integer_pow", "ge", "select_n"}
 _MAX_EQUATIONS = 16
 
 Formula = Hashable | None  # None stands for one that is no part of an activation.
 
 
-def following(z: Any, uses: Uses) -> tuple[str, list[int]] | None:
+def following(z: Any, graph: Graph) -> tuple[Activation | Clamp, list[int]] | None:
     """The activation that is the only use of z, with the indices of its equations."""
     known: dict[Any, Formula] = {z: "z"}
-    pending, taken = set(uses.readers[z]), list[int]()
-
-    def formula(atom: Any) -> Formula:
-        if isinstance(atom, Literal) or atom in known:
-            return _look_up(atom, known)
-        writer = uses.writer.get(atom)
-        if writer and writer.primitive.name in _KEEPS_CONSTANTS:
-            return _applied(writer, [formula(writer.invars[0])])
-        return None
-
+    pending, taken, numbers = set(graph.readers[z]), list[int](), set[float]()
     while pending and len(taken) < _MAX_EQUATIONS:
         taken.append(min(pending))
         pending.remove(taken[-1])
-        eqn = uses.at(taken[-1])
-        if not eqn or (found := _applied(eqn, [*map(formula, eqn.invars)])) is None:
+        eqn = graph.at(taken[-1])
+        inputs = [_formula(atom, graph, known) for atom in eqn.invars] if eqn else []
+        if not eqn or (found := _applied(eqn, inputs)) is None:
             break
-        if not pending and (name := _formulas(z.aval.dtype).get(found)):
-            return name, taken
-        known[eqn.outvars[0]] = found
-        pending |= uses.readers[eqn.outvars[0]]
+        numbers |= {number for number in inputs if isinstance(number, float)}
+        result: Any = eqn.outvars[0]
+        if not pending and result.aval.shape == z.aval.shape:
+            for alpha in (None, *numbers):
+                if step := _steps(z.aval.dtype, alpha).get(found):
+                    return step, taken
+        known[result] = found
+        pending |= graph.readers[result]
     return None
 
 
-@functools.cache
-def _formulas(dtype: np.dtype) -> dict[Formula, str]:
-    z = jax.ShapeDtypeStruct((1,), dtype)
-    return {_result(jax.make_jaxpr(getattr(jax.nn, n))(z).jaxpr, ["z"]): n for n in _NAMES}
+@functools.lru_cache(maxsize=256)
+def _steps(dtype: np.dtype, alpha: float | None) -> dict[Formula, Activation | Clamp]:
+    """By formula: the activations that have no parameter, or those that have, with this one."""
+    found = {}
+    for name in activations.NAMES:
+        step, plain = named_activation(name), activations.plain(name)
+        if (getattr(step, "alpha", None) is None) == (alpha is None):
+            own = plain if alpha is None else lambda z, plain=plain: plain(z, alpha)
+            formula = _result(jax.make_jaxpr(own)(jax.ShapeDtypeStruct((1,), dtype)).jaxpr, ["z"])
+            found[formula] = step if alpha is None else Activation(name, alpha)
+    return {formula: step for formula, step in found.items() if formula}
 
 
-def _look_up(atom: Any, known: dict[Any, Formula]) -> Formula:
-    if not isinstance(atom, Literal):
-        return known.get(atom)
-    is_number = np.shape(atom.val) == () and not np.iscomplexobj(atom.val)
-    return float(atom.val) if is_number else None
+def _formula(atom: Any, graph: Graph, known: dict[Any, Formula]) -> Formula:
+    number = graph.constant(atom)
+    return known.get(atom) if number is None and isinstance(atom, Var) else number
 
 
-def _applied(eqn: JaxprEqn, inputs: Sequence[Formula]) -> Formula:
-    name, params = eqn.primitive.name, eqn.params
-    if None in inputs or len(eqn.outvars) != 1 or eqn.effects:
+def _applied(eqn: JaxprEqn, inputs: list[Formula]) -> Formula:
+    name = eqn.primitive.name
+    if None in inputs or len(eqn.outvars) != 1:
         return None
-    if name in _KEEPS_CONSTANTS:
-        return inputs[0] if isinstance(inputs[0], float) else None
-    if name == "jit":
-        return _result(params["jaxpr"].jaxpr, inputs)
-    if name == "custom_jvp_call":
-        body = params["call_jaxpr"].jaxpr
-        origins = [f.debug_info.func_src_info for f in (body, params["jvp_jaxpr_fun"])]
-        return (found := _result(body, inputs)) and (*origins, found)
+    if name == "copy":
+        return inputs[0]
     if name in _COMMUTATIVE:
         return name, frozenset(inputs)
-    return (name, params.get("y"), *inputs) if name in _OTHERS else None
+    if name in _OTHERS:
+        return name, eqn.params.get("y"), *inputs
+    if (custom := nested.custom_jvp(eqn)) and not eqn.effects:
+        return (found := _result(custom[0], inputs)) and (custom[1], found)
+    return None
 
 
-def _result(jaxpr: Any, inputs: Sequence[Formula]) -> Formula:
-    if len(jaxpr.eqns) > _MAX_EQUATIONS:
+def _result(jaxpr: Any, inputs: list[Formula]) -> Formula:
+    if len(jaxpr.eqns) > _MAX_EQUATIONS or len(jaxpr.invars) != len(inputs):
         return None
-    known = dict(zip(jaxpr.invars, inputs, strict=True))
-    for eqn in jaxpr.eqns:
-        found = _applied(eqn, [_look_up(atom, known) for atom in eqn.invars])
+    graph, known = Graph(jaxpr, jit_body), dict(zip(jaxpr.invars, inputs, strict=True))
+    for eqn in graph.eqns:
+        found = _applied(eqn, [_formula(atom, graph, known) for atom in eqn.invars])
         known |= dict.fromkeys(eqn.outvars, found)
-    return _look_up(jaxpr.outvars[0], known)
+    return _formula(graph.results[0], graph, known)

@@ -1,20 +1,18 @@
 """Reports which kernel each op in a function gets."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 from jkernels._backends import BACKENDS
 from jkernels._core import Activation, activations, choice, lowering
-from jkernels._core.choice import Candidate
 from jkernels._core.epilogue import Step, named_activation
-from jkernels._core.op import Problem
 from jkernels._core.placement import placement
 from jkernels._core.primitive import op_p
-from jkernels._rewrite import reading
+from jkernels._rewrite import nested, raising
 
 
 class Entry(NamedTuple):
@@ -22,21 +20,29 @@ class Entry(NamedTuple):
 
     title: str
     backend: str
-    reason: str
+    kernel: str
+    fused: Sequence[str]
+    notes: Sequence[str]
     problem: Any = None
     candidate: Any = None
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
-    """Says, for each convolution in `fn(*args, **kwargs)`, which implementation runs, and why.
+    """A table of the convolutions in `fn(*args, **kwargs)`: each one's kernel, and what it fuses.
 
     `fn` is traced and not run, so `jax.ShapeDtypeStruct`s may stand in for arrays. To see the
-    backward pass too, explain `jax.grad` of a function. Of `accelerate(fn)`, it lists what was
-    taken and fused, and what was left to `lax`.
+    backward pass too, explain `jax.grad` of a function. Of `accelerate(fn)`, it also says why
+    the next operation was not fused, and what was left to `lax`.
     """
-    found = enumerate(entries(fn, *args, **kwargs), 1)
-    lines = [f"{number}. {e.title}\n   {e.backend}: {e.reason}" for number, e in found]
-    return "\n".join(lines) or "No convolutions."
+    rows = [("#", "layer", "runs on", "fused", "notes")]
+    for number, entry in enumerate(entries(fn, *args, **kwargs), 1):
+        runs_on = f"{entry.backend}: {entry.kernel}"
+        rows.append(
+            (str(number), entry.title, runs_on, " ".join(entry.fused), "; ".join(entry.notes))
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join(lines) if len(rows) > 1 else "No convolutions."
 
 
 def entries(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Entry]:
@@ -67,46 +73,39 @@ def _devices_named(eqn: JaxprEqn) -> int:
 def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     for eqn in jaxpr.eqns:
         yield eqn
-        for inner in jaxprs_in_params(eqn.params):
+        for inner in nested.jaxprs(eqn):
             yield from _equations(inner)
 
 
 def _of_lax(eqn: JaxprEqn, platform: str, devices: int) -> Entry:
     x, w = (var.aval.str_short() for var in eqn.invars)
-    found = reading.read(eqn, platform, devices)
-    if isinstance(found, reading.Reading):
-        reason = "it is not a call to jkernels; jkernels.accelerate would take it"
+    found = raising.raised(eqn, platform, None, devices)
+    if isinstance(found, raising.Raised):
+        note = "it is not a call to jkernels; jkernels.accelerate would take it"
     else:
-        reason = (
-            f"left to lax: {found if isinstance(found, str) else choice.why_not_a_kernel(found)}"
-        )
-    return Entry(f"lax convolution of {x} with {w}", "xla", reason)
+        note = f"left to lax: {found if isinstance(found, str) else choice.why_not_a_kernel(found)}"
+    return Entry(f"lax convolution of {x} with {w}", "xla", "lax", (), [note])
 
 
 def _of_op(eqn: JaxprEqn, platform: str, devices: int) -> Entry:
     op, operands, results = map(eqn.params.__getitem__, ("op", "operands", "results"))
     problem = lowering.describe(op, operands[0], eqn.invars[0].aval, results, platform, devices)
-    candidate, title = choice.choose(problem), op.title(problem)
-    if op.epilogue and "y" in results:
-        title += f", with {' and '.join(map(_name, op.epilogue.steps))}"
-    return Entry(title, candidate.backend, _reason(problem, candidate), problem, candidate)
+    candidate, notes = choice.choose(problem), []
+    own, rest = candidate.configuration.kernel.share(problem)
+    if op.implementation == candidate.backend:
+        notes.append("as asked")
+    elif candidate.backend == "xla":
+        notes.append(choice.why_not_a_kernel(problem))
+    if rest:
+        notes.append(f"XLA applies the {' and '.join(map(_name, rest.steps))}")
+    if op.unfused and "y" in results:
+        notes.append(op.unfused)
+    kernel = f"{BACKENDS[candidate.backend].title} {candidate.configuration}".strip()
+    fused = [*map(_name, own.op.epilogue.steps)]
+    return Entry(op.title(problem), candidate.backend, kernel, fused, notes, problem, candidate)
 
 
 def _name(step: Step) -> str:
     if isinstance(step, Activation):
         return step.name
     return next((name for name in activations.CLAMPS if named_activation(name) == step), step.kind)
-
-
-def _reason(problem: Problem, candidate: Candidate) -> str:
-    configuration = candidate.configuration
-    parts = [f"{BACKENDS[candidate.backend].title} {configuration}".strip()]
-    if rest := configuration.kernel.share(problem)[1]:
-        parts.append(f"XLA applies the {' and '.join(map(_name, rest.steps))}")
-    if problem.op.implementation == candidate.backend:
-        parts.append("as asked")
-    elif candidate.backend == "xla":
-        parts.append(choice.why_not_a_kernel(problem))
-    else:
-        parts.append("the default for this shape and type")
-    return "; ".join(parts)

@@ -5,40 +5,41 @@ it. The derivative of `z * scale - mean * scale` needs z alone. The value keeps 
 """
 
 import functools
+import operator
 from collections.abc import Container
 from typing import Any
 
 import jax
-from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jkernels._core import sum_dtype
-from jkernels._rewrite import replacement, tail
-from jkernels._rewrite.uses import Uses
+from jkernels._rewrite import fusion, replacement
+from jkernels._rewrite.fusion import Tail
 
-_STEPS = {"add": lax.add, "sub": lax.sub, "mul": lax.mul, "div": lax.div}
+_STEPS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
 
 
-def replacements(
-    conv: JaxprEqn, z: Any, uses: Uses, claimed: Container[int]
-) -> dict[int, JaxprEqn | None]:
-    """By index, for any arithmetic by the channel that centres z and then scales it."""
+def replacements(tail: Tail, claimed: Container[int]) -> dict[int, JaxprEqn | None]:
+    """By index, for any arithmetic by the channel that centres the tail's z and then scales it."""
+    graph, z = tail.graph, tail.z
     if z.aval.dtype != sum_dtype(z.aval.dtype):
         return {}
-    for place in sorted(uses.readers[z]):
-        found, value = tail.Tail(()), z
-        while place not in claimed and (eqn := uses.at(place)):
-            if (operand := tail.channel_operand(conv, value, eqn)) is None:
+    for place in sorted(graph.readers[z]):
+        own, operands = tail, []
+        while place not in claimed:
+            if (operand := fusion.channel_operand(own, graph.at(place))) is None:
                 break
-            found, value = found.then(place, eqn, operand), eqn.outvars[0]
-            if len(uses.readers[value]) != 1:
+            own = own.then(indices=[place])
+            operands.append(operand)
+            if not own.reader:
                 break
-            (place,) = uses.readers[value]
-        if found.steps[:2] in (("sub", "mul"), ("sub", "div")):
-            ends = uses.eqns[found.indices[0]], uses.eqns[found.indices[-1]]
-            function = functools.partial(_normalised, found.steps)
-            new = replacement.equation(function, [z, *found.operands], *ends)
-            return dict.fromkeys(found.indices) | {found.indices[-1]: new}
+            (place,) = graph.readers[own.z]
+        indices = own.indices[len(tail.indices) :]
+        steps = tuple(graph.eqns[index].primitive.name for index in indices)
+        if steps[:2] in (("sub", "mul"), ("sub", "div")):
+            function, ends = functools.partial(_normalised, steps), (indices[0], indices[-1])
+            new = replacement.equation(function, [z, *operands], *(graph.eqns[i] for i in ends))
+            return dict.fromkeys(indices) | {indices[-1]: new}
     return {}
 
 
@@ -52,7 +53,11 @@ def _normalised(steps: tuple[str, ...], z: jax.Array, *operands: jax.Array) -> j
 @_normalised.defjvp
 def _normalised_jvp(steps: tuple[str, ...], primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     def expanded(z: jax.Array, *operands: jax.Array) -> jax.Array:
-        scale, bias = tail.scale_and_bias(steps, operands)
+        scale: Any = 1.0
+        bias: Any = 0.0
+        for step, operand in zip(steps, operands, strict=True):
+            bias = _STEPS[step](bias, operand)
+            scale = _STEPS[step](scale, operand) if step in ("mul", "div") else scale
         return z * scale + bias
 
     return _normalised(steps, *primals), jax.jvp(expanded, primals, tangents)[1]

@@ -1,118 +1,94 @@
-"""Replaces the convolutions in a jaxpr, in the jaxprs within it, and in its custom derivatives.
+"""Runs the three stages on a jaxpr, and on the programs within it. Other equations stay."""
 
-Every other equation stays as it is, so this needs no rule for `scan`, `cond` and their like.
-"""
-
-import functools
+import dataclasses
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend import linear_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from jkernels._core.placement import placement
-from jkernels._rewrite import normalisation, reading, replacement, tail
-from jkernels._rewrite.uses import Uses
+from jkernels._core.primitive import op_p
+from jkernels._rewrite import fusion, nested, normalisation, raising, replacement, staging
+from jkernels._rewrite.graph import Graph, jit_body
 
 # JAX's caches go by a jaxpr's identity. None stands for the jaxpr itself, which must not be kept.
-_DONE: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+_DONE: weakref.WeakKeyDictionary[Any, dict["Rewriter", Any]] = weakref.WeakKeyDictionary()
 
 
-def run(thunk: Callable[[], Any], platform: str | None = None) -> Any:
-    """`thunk()`, rewritten. Its inputs are constants of the trace, so none needs to be an array."""
-    found: dict[str, Any] = {}
+def run(thunk: Callable[[], Any], implementation: str | None, roots: list[Any]) -> Any:
+    """`thunk()`, rewritten for the platform of its arrays. `roots` are as in `staging.call`."""
+    # With no `jit` around it, a call that has layers is left whole, so that it is compiled once.
+    is_staged = isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
 
-    def tracers() -> list[Any]:
-        leaves, found["tree"] = jax.tree.flatten(thunk())
-        found["traced"] = [isinstance(leaf, jax.core.Tracer) for leaf in leaves]
-        found["others"] = [leaf for leaf in leaves if not isinstance(leaf, jax.core.Tracer)]
-        return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+    def rewritten(program: Any) -> Any:
+        return Rewriter(placement(program.consts)[0], implementation).jaxpr(program, is_staged)
 
-    program = jax.make_jaxpr(tracers)()
-    platform = platform or placement(program.consts)[0]
-    sources = iter(found["others"]), iter(jaxpr_as_fun(_rewritten(program, platform))())
-    return found["tree"].unflatten([next(sources[traced]) for traced in found["traced"]])
+    return staging.call(thunk, rewritten, roots)
 
 
-def _rewritten(value: Any, platform: str) -> Any:
-    """A jaxpr or any other parameter of an equation; the same object if it has no convolution."""
-    if isinstance(value, tuple):
-        items = [_rewritten(item, platform) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return getattr(value, "_make", tuple)(items)
-    if not isinstance(value, Jaxpr | ClosedJaxpr):
-        return value
-    done = _DONE.setdefault(value, {})
-    if platform not in done:
-        if isinstance(value, Jaxpr):
-            eqns = _equations(value, platform)
-            done[platform] = None if eqns == value.eqns else value.replace(eqns=eqns)
-        else:  # Before JAX 0.11, a closed jaxpr wraps an open one.
-            inner = _rewritten(value.jaxpr, platform)
-            done[platform] = None if inner is value.jaxpr else value.replace(jaxpr=inner)
-    return value if done[platform] is None else done[platform]
+@dataclasses.dataclass(frozen=True)
+class Rewriter:
+    platform: str
+    implementation: str | None = None
+
+    def call(self, thunk: Callable[[], Any]) -> Any:
+        return staging.call(thunk, self.jaxpr, [])
+
+    def jaxpr(self, jaxpr: Any, inlines_layers: bool = True) -> Any:
+        done = _DONE.setdefault(jaxpr, {})
+        if self not in done:
+            if isinstance(jaxpr, Jaxpr):
+                found = self._stages(jaxpr, inlines_layers)
+            else:  # Before JAX 0.11, a closed jaxpr wraps an open one.
+                inner = self.jaxpr(jaxpr.jaxpr, inlines_layers)
+                found = jaxpr if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
+            done[self] = None if found is jaxpr else found
+        return jaxpr if done[self] is None else done[self]
+
+    def _stages(self, jaxpr: Jaxpr, inlines_layers: bool) -> Jaxpr:
+        def body(eqn: JaxprEqn) -> Any:
+            inner = jit_body(eqn)
+            is_kept = inner and not inlines_layers and _has_layers(inner)
+            return None if is_kept else inner or raising.respelled(eqn)
+
+        if _has_layers(jaxpr):
+            graph = Graph(jaxpr, body)
+            if replaced := self._replacements(graph):
+                return graph.rebuilt(replaced, lambda eqn: nested.rewritten(eqn, self))
+        eqns = [nested.rewritten(eqn, self) for eqn in jaxpr.eqns]
+        return jaxpr if eqns == jaxpr.eqns else jaxpr.replace(eqns=eqns)
+
+    def _replacements(self, graph: Graph) -> dict[int, JaxprEqn | None]:
+        replaced: dict[int, JaxprEqn | None] = {}
+        for index, eqn in enumerate(graph.eqns):
+            if not raising.is_layer(eqn):
+                continue
+            found = raising.raised(eqn, self.platform, self.implementation)
+            if not isinstance(found, raising.Raised):
+                if eqn.primitive is op_p and self.implementation:
+                    op = eqn.params["op"]
+                    op = op.replace(implementation=op.implementation or self.implementation)
+                    replaced[index] = eqn.replace(params=eqn.params | {"op": op})
+                continue
+            layer, kernel = found
+            tail, unfused = (
+                fusion.Tail(graph, (index,), layer.channel_axis, layer.op.epilogue),
+                None,
+            )
+            if kernel:
+                tail, unfused = fusion.extended(tail, kernel, replaced)
+            # It takes the last equation's place, where all of its operands are known.
+            replaced |= dict.fromkeys(tail.indices)
+            replaced[tail.indices[-1]] = replacement.of_layer(layer, tail, unfused)
+            if kernel and self.platform == "cpu":
+                replaced |= normalisation.replacements(tail, replaced)
+        return replaced
 
 
-def _equations(jaxpr: Jaxpr, platform: str) -> list[JaxprEqn]:
-    uses = functools.cache(lambda: Uses(jaxpr))
-    replaced: dict[int, JaxprEqn | None] = {}
-    for index, eqn in enumerate(jaxpr.eqns):
-        if eqn.primitive is not primitives.conv_general_dilated_p:
-            continue
-        found = reading.read(eqn, platform)
-        if not isinstance(found, reading.Reading):
-            continue
-        own = tail.Tail((index,))
-        may_fuse = found.on_kernel and found.names[2] == "y"  # XLA fuses its own methods itself.
-        if may_fuse:
-            own = tail.following(index, uses(), replaced)
-        # It takes the last equation's place, where all of its operands are known.
-        last = own.indices[-1]
-        replaced |= dict.fromkeys(own.indices)
-        replaced[last] = replacement.convolution(eqn, jaxpr.eqns[last], found, own)
-        z = jaxpr.eqns[last].outvars[0]
-        if may_fuse and platform == "cpu":
-            replaced |= normalisation.replacements(eqn, z, uses(), replaced)
-    eqns = (
-        replaced[i] if i in replaced else _within(e, platform) for i, e in enumerate(jaxpr.eqns)
+def _has_layers(jaxpr: Any) -> bool:
+    """Whether there are any in it, or in the calls that can be inlined."""
+    return any(
+        raising.is_layer(e) or ((own := jit_body(e)) and _has_layers(own)) for e in jaxpr.eqns
     )
-    return [eqn for eqn in eqns if eqn]
-
-
-def _within(eqn: JaxprEqn, platform: str) -> JaxprEqn:
-    if eqn.primitive.name == "pallas_call":
-        return eqn
-    params = dict(eqn.params)
-
-    def rewrite() -> None:
-        for name, value in eqn.params.items():
-            if name in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk"):
-                params[name] = _rewriting_its_jaxpr(value, platform)
-            elif name == "bwd" and isinstance(value, linear_util.WrappedFun):
-                params[name] = _rewriting_itself(value)
-            else:
-                params[name] = _rewritten(value, platform)
-
-    if eqn.primitive.name == "shard_map":  # The new equations are traced among the same axes.
-        axes = params["newly_manual_axes"]
-        options = {"mesh": params["mesh"], "axis_names": axes, "check_vma": params["check_vma"]}
-        with eqn.ctx.manager:
-            jax.make_jaxpr(jax.shard_map(rewrite, in_specs=(), out_specs=None, **options))()
-    else:
-        rewrite()
-    is_same = all(params[name] is value for name, value in eqn.params.items())
-    return eqn if is_same else eqn.replace(params=params)
-
-
-@linear_util.transformation2
-def _rewriting_its_jaxpr(rule: Callable[..., Any], platform: str, *args: Any) -> Any:
-    jaxpr, *rest = rule(*args)
-    return _rewritten(jaxpr, platform), *rest
-
-
-@linear_util.transformation2
-def _rewriting_itself(rule: Callable[..., Any], *args: Any) -> Any:
-    return run(lambda: rule(*args))

@@ -146,7 +146,13 @@ def test_explain_looks_inside_and_lists_both_passes():
     found = entries(jax.grad(model), {"w": W}, x, "train")
     passes = {(e.problem and e.problem.op.step, e.backend) for e in found}
     assert passes == {("forward", "cpu"), ("backward", "cpu"), (None, "xla")}
-    assert len(jk.explain(jax.grad(model), {"w": W}, x, "train").splitlines()) == 2 * len(found)
+    assert len(jk.explain(jax.grad(model), {"w": W}, x, "train").splitlines()) == 1 + len(found)
+
+
+def test_a_call_is_named_after_its_layer_for_the_profiler():
+    text = jax.jit(BASE.both_ways()).lower(*BASE.draw()).compile().as_text()
+    for step in ("forward", "backward"):
+        assert f"%depthwise_{step}_float32_2_9_9_16_kernel_3x3" in text
 
 
 def test_explain_with_no_convolution():

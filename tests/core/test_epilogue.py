@@ -19,7 +19,7 @@ from tests.kernels import fixed, on_kernels
 from tests.plain import assert_trees_close, plain
 
 BASE = Case((2, 5, 11, 24), (3, 3))
-EVERY_STEP = ("bias", "scale", "bias", "residual", "gelu_exact", ("clamp", (-0.1, 2.0)))
+EVERY_STEP = ("bias", "scale", "scale", "bias", "residual", "gelu_exact", ("clamp", (-0.1, 2.0)))
 
 # Each list, with how many of its steps the C++ kernels fuse.
 LISTS = {
@@ -27,7 +27,7 @@ LISTS = {
     ("residual",): 1,
     ("scale", "bias", "relu6"): 3,
     ("bias", "residual", ("leaky_relu", 0.2)): 3,
-    EVERY_STEP: 6,
+    EVERY_STEP: 7,
     ("bias", "relu", "scale", "bias"): 2,
     ("bias", "bias", "tanh"): 1,
     ("residual", "scale", "sigmoid"): 1,
@@ -53,7 +53,7 @@ def test_each_list(steps, implementation):
     assert NHWC.fused_steps(fused.op.epilogue) == LISTS[steps]
     check_fused(fused, implementation)
     # A scale with no gradient of its own stays in the kernel.
-    check_fused(fused, implementation, [name for name in fused.draw()[0] if name != "scale"])
+    check_fused(fused, implementation, [name for name in fused.draw()[0] if "scale" not in name])
 
 
 @pytest.mark.parametrize("steps", [EVERY_STEP, ("bias", "relu", "scale", "bias")], ids=str)

@@ -2,7 +2,11 @@
 
 import functools
 import gc
+import os
+import subprocess
+import sys
 import weakref
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +15,7 @@ import pytest
 from jax import lax
 
 import jkernels as jk
+from jkernels._rewrite.explain import entries
 from tests.kernels import backends
 from tests.plain import BIAS, WS, XS, W, X, assert_trees_close, gradient, loss, plain
 
@@ -69,6 +74,24 @@ def test_it_reaches_inside_and_keeps_the_derivative(name):
     )
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2")
+def test_with_the_coming_checkpoint_and_custom_derivatives():
+    """These flags act when JAX is imported."""
+    flags = dict.fromkeys(("JAX_REMAT3", "JAX_CUSTOM_VJP3", "JAX_CUSTOM_JVP3"), "1")
+    tests = [__file__, str(Path(__file__).with_name("test_fusion.py"))]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        *tests,
+        "-k",
+        "reaches_inside or straight or relu6-float32",
+    ]
+    done = subprocess.run(command, env=os.environ | flags, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
 def test_while_loop():
     def f(x, *rest):
         return lax.while_loop(
@@ -103,6 +126,71 @@ def test_a_linear_solve():
 def test_transforms_in_either_order(transform, args):
     inside, outside = transform(jk.accelerate(layer)), jk.accelerate(transform(layer))
     check(lambda *a: (inside(*a), outside(*a)), lambda *a: (transform(layer)(*a),) * 2, *args)
+
+
+def dense(x, w, bias):
+    z = lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    return jax.nn.silu(z + bias)
+
+
+def transposed(x, w, bias):
+    return lax.conv_transpose(x, w, (2, 2), "SAME") + bias
+
+
+@pytest.mark.parametrize("f", [dense, transposed])
+@pytest.mark.parametrize("axes", [(0, None, None), (0, 0, None), (None, 0, None)], ids=str)
+def test_weight_gradients_under_vmap_in_every_order(f, axes):
+    w = W * np.linspace(-1, 1, 16, dtype=np.float32)[:, None] / 4
+    args = XS if axes[0] == 0 else X, np.stack([w, -w, w, 2 * w]) if axes[1] == 0 else w, BIAS
+    expected, fast = jax.vmap(gradient(f), axes), jk.accelerate
+    for ours in (
+        fast(expected),
+        jax.vmap(fast(gradient(f)), axes),
+        jax.vmap(gradient(fast(f)), axes),
+    ):
+        check(ours, expected, *args)
+
+
+def test_a_transposed_layer_with_no_stride_multiplies_no_padding():
+    def f(x, w):
+        return lax.conv_general_dilated(x, w, (1, 1), [(5, 5)] * 2)
+
+    x, w = X.reshape(60, 16, 1, 1), np.resize(WS, (8, 16, 6, 6))
+    (entry,) = entries(jk.accelerate(f), x, w)
+    assert [(axis.low, axis.high) for axis in entry.problem.op.axes] == [(0, 0)] * 2
+    assert_trees_close(jk.accelerate(f)(x, w), f(x, w))
+
+
+def test_an_implementation_for_every_layer():
+    def f(x):
+        few = plain(None)(x[..., :3], W[..., :3], None)
+        return layer(x, W, BIAS), few, jk.depthwise_conv(x, W), jk.conv_transpose(x, W, groups=16)
+
+    assert sorted(backends(jk.accelerate(f), X)) == ["cpu", "cpu", "cpu", "xla"]
+    for name in ("cpu", "xla"):
+        fast = jk.accelerate(f, implementation=name.upper())
+        assert backends(fast, X) == [name] * 4
+        assert_trees_close(jax.jit(fast)(X), f(X))
+    with pytest.raises(ValueError, match="implementation='mosaic_gpu' cannot run"):
+        jk.accelerate(f, implementation="mosaic_gpu")(X)
+    with pytest.raises(ValueError, match="implementation must be one of"):
+        jk.accelerate(f, implementation="cudnn")
+
+
+def test_a_jit_that_repeats_its_inputs_and_holds_constants():
+    weights = jnp.asarray(W)
+
+    @jax.jit
+    def inner(x):
+        z = plain(None)(x, weights, None)
+        return x, z, z, 1.5, 2 * x
+
+    def f(x):
+        same, z, again, number, _ = inner(x)
+        a, b, c = jax.jit(lambda z: (z, z * z, z * z))(z)
+        return jax.nn.relu(again + same) * number + a + b + c
+
+    check(jk.accelerate(f), f, X)
 
 
 def test_pytrees_and_static_arguments():

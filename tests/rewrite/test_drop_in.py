@@ -88,6 +88,16 @@ def test_any_dimension_numbers_and_both_gradients(seed):
         (((2, 8, 8, 16), (3, 3, 1, 16)), {"feature_group_count": 16, "window_strides": (2, 2)}),
         (((2, 8, 8, 16), (3, 3, 4, 16)), {"feature_group_count": 4, "window_strides": (2, 1)}),
         (((2, 8, 8, 16), (1, 1, 16, 24)), {}),
+        (((2, 1, 1, 16), (5, 5, 16, 24)), {"padding": [(4, 4)] * 2}),
+        (
+            ((2, 4, 4, 16), (3, 3, 1, 16)),
+            {
+                "feature_group_count": 16,
+                "window_strides": (2, 2),
+                "lhs_dilation": (3, 3),
+                "padding": [(1, 1)] * 2,
+            },
+        ),
         (((2, 4, 4, 16), (4, 4, 16, 24)), {"lhs_dilation": (2, 2), "padding": [(2, 2)] * 2}),
     ],
     ids=str,
@@ -123,7 +133,6 @@ def test_16_bit_types(wanted):
         (normal(1, 2, 5, dtype="complex64"), normal(2, 2, 3, dtype="complex64"), {}, "only float"),
         (normal(0, 2, 5), normal(2, 2, 3), {}, "empty"),
         (normal(1, 2, 2), normal(2, 2, 3), {}, "empty"),
-        (normal(1, 2, 5), normal(2, 2, 3), {"window_strides": [2], "lhs_dilation": [3]}, "both"),
         (normal(1, 16, 5), normal(2, 16, 3), {}, "under 8 outputs"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -158,6 +167,13 @@ def test_errors_are_those_of_lax(change):
     with pytest.raises(expected.type) as found:
         jk.conv_general_dilated(**arguments)
     assert str(found.value) == str(expected.value)
+
+
+def test_with_jit_disabled():
+    arrays, options = (normal(1, 8, 5, 5), normal(8, 8, 3, 3)), ((1, 1), "SAME")
+    with jax.disable_jit():
+        found = jk.conv_general_dilated(*arrays, *options)
+    assert_close(found, in_float64(lambda *a: lax.conv_general_dilated(*a, *options), *arrays))
 
 
 def test_the_signature_is_that_of_lax():

@@ -1,5 +1,8 @@
 """What `accelerate` fuses with a convolution, and what it must not."""
 
+import dataclasses
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +10,8 @@ import pytest
 
 import jkernels as jk
 from jkernels._core.activations import CLAMPS
+from jkernels._core.epilogue import named_activation
+from jkernels._rewrite.explain import entries
 from tests.cases import ACTIVATIONS, assert_close
 from tests.kernels import backends, epilogues
 from tests.plain import BIAS, XS, W, X, assert_trees_close, gradient, plain
@@ -32,7 +37,7 @@ def assert_same_both_ways(f, *args):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("activation", ACTIVATIONS[:5])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_bias_and_activation(activation, dtype):
     x, w, bias = (array.astype(jnp.dtype(dtype)) for array in (X, W, BIAS))
     wanted = [f"bias {'clamp' if activation in CLAMPS else activation or ''}".strip()]
@@ -52,20 +57,32 @@ def straight_through(z):
 straight_through.defjvps(lambda tangent, *_: tangent)
 
 TAILS = {
-    "batch_norm": (lambda z, b: jax.nn.relu6((z - b) * (b * SCALE) + b), "bias clamp"),
-    "scalars": (lambda z, b: jax.nn.relu(1 + 2 * z / SCALE), "bias clamp"),
+    "batch_norm": (lambda z, b: jax.nn.relu6((z - b) * (b * SCALE) + b), "bias scale bias clamp"),
+    "scalars": (lambda z, b: jax.nn.relu(1 + 2 * z / SCALE), "scale scale bias clamp"),
+    "two_biases": (lambda z, b: z + b - SCALE, "bias"),
     "no_bias": (lambda z, b: jax.nn.gelu(z), "gelu"),
     "silu_by_hand": (lambda z, b: jax.nn.sigmoid(z) * z, "silu"),
+    "leaky": (lambda z, b: jax.nn.leaky_relu(z, 0.2), "leaky_relu"),
+    "leaky_by_hand": (lambda z, b: jnp.where(z >= 0, z, z * 0.3), "leaky_relu"),
+    "leaky_with_another_kink": (lambda z, b: jnp.where(z > 0, z, z * 0.3), ""),
+    "in_a_jit": (jax.jit(lambda z, b: jnp.tanh(z + b)), "bias tanh"),
     "reshaped": (lambda z, b: jax.nn.relu(z[None].reshape(10, 6, 16) + b), "bias clamp"),
-    "exact_gelu": (lambda z, b: jax.nn.gelu(z + b, approximate=False), "bias"),
-    "maximum": (lambda z, b: jnp.maximum(z, 0), ""),
+    "maximum": (lambda z, b: jnp.maximum(z, 0), "clamp"),
+    "clip": (lambda z, b: jnp.clip(z, 0, 1), "clamp"),
+    "clip_twice": (lambda z, b: jnp.maximum(jnp.clip(z, 0, 1), 0), "clamp"),
+    "clip_to_a_point": (lambda z, b: jnp.clip(z, 0, 0), "clamp"),
+    "clip_after_relu": (lambda z, b: jnp.minimum(jax.nn.relu(z), 1), "clamp"),
+    "lax_clamp": (lambda z, b: jax.lax.clamp(0.0, z, 1.0), "clamp"),
+    "bound_that_varies": (lambda z, b: jnp.maximum(z, b), ""),
+    "residual": (lambda z, b: jax.nn.relu(z + b + X), "bias residual clamp"),
+    "residual_reshaped": (lambda z, b: z.reshape(10, 6, 16) + X.reshape(10, 6, 16), "residual"),
+    "residual_last": (lambda z, b: jax.nn.relu(z) + X, "clamp"),
     "straight_through": (lambda z, b: straight_through(z + b), "bias"),
     "sum_is_read_too": (lambda z, b: jax.nn.relu(z + b) + z, ""),
     "sum_is_returned": (lambda z, b: (jax.nn.relu(y := z + b), y), "bias"),
     "sigmoid_is_read_too": (lambda z, b: (s := jax.nn.sigmoid(z)) * z + s, ""),
     "subtracted_from": (lambda z, b: b - z, ""),
     "squared": (lambda z, b: z * z, ""),
-    "residual": (lambda z, b: jax.nn.relu(z + X), ""),
     "for_each_column": (lambda z, b: z + b[:6, None], ""),
     "other_axis_of_16": (lambda z, b: z.reshape(16, 60) + b[:, None], ""),
     "broadcast_wider": (lambda z, b: z[None] + jnp.stack([b, b]).reshape(2, 1, 1, 1, 16), ""),
@@ -93,8 +110,54 @@ def test_two_convolutions_that_could_each_be_the_other_s_bias():
     assert_same_both_ways(f, X[:1, :1, :1], W, BIAS)
 
 
-def test_a_scale_stays_out_of_weights_that_rival_the_outputs():
-    assert fused(lambda x: jax.nn.relu(conv(x, W, None) * SCALE), X[:1, :4, :4]) == [""]
+@pytest.mark.parametrize("scale", [np.inf, 0, 1e38, np.nan])
+@pytest.mark.parametrize("arithmetic", [jnp.multiply, jnp.divide])
+def test_an_extreme_scale(arithmetic, scale):
+    def f(x, s):
+        return jax.nn.relu6(arithmetic(conv(x, 8 * W, None), s) + 1)
+
+    s = np.full(16, scale, np.float32)
+    assert fused(f, X, s) == ["scale bias clamp"]
+    np.testing.assert_allclose(jax.jit(jk.accelerate(f))(X, s), jax.jit(f)(X, s), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        jax.jit(lambda x, w: conv(x, w, None)),
+        functools.partial(jk.depthwise_conv, padding="SAME"),
+        functools.partial(jk.depthwise_conv, bias=SCALE, padding="SAME"),
+        lambda x, w: jk.causal_conv1d(x[0], w[0], segment_ids=np.eye(5, 6, dtype=int)),
+        jax.vmap(lambda x, w: jk.depthwise_conv(x[None], w, padding="SAME")[0], (0, None)),
+    ],
+    ids=["jit", "ours", "ours_with_a_bias", "packed", "mapped"],
+)
+def test_a_layer_in_a_jit_or_of_our_own(layer):
+    def f(x, w, bias):
+        return jax.nn.relu(layer(x, w) + bias)
+
+    assert fused(f, X, W, BIAS) == ["bias clamp"]
+    assert_same_both_ways(f, X, W, BIAS)
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_exact", "leaky_relu", "relu6"])
+def test_inside_shard_map(activation):
+    specs = {"in_specs": (jax.P("n"), jax.P(), jax.P()), "out_specs": jax.P("n")}
+    f = jax.shard_map(
+        plain(activation), mesh=jax.make_mesh((2,), ("n",), (jax.sharding.AxisType.Auto,)), **specs
+    )
+    (steps,) = (e.problem.op.epilogue.steps for e in entries(jk.accelerate(f), X, W, BIAS))
+    found, wanted = (dataclasses.astuple(s) for s in (steps[-1], named_activation(activation)))
+    assert found == pytest.approx(wanted)
+
+
+def test_the_reason_for_the_end_of_a_tail_is_reported():
+    def f(x):
+        z = jax.nn.relu(conv(x, W, None))
+        return z * z.sum()
+
+    (entry,) = entries(jk.accelerate(f), X)
+    assert entry.problem.op.unfused in jk.explain(jk.accelerate(f), X)
 
 
 def in_training(formula):
@@ -142,7 +205,7 @@ def test_normalisation_in_float32_between_16_bit_layers():
         return jax.nn.relu6((conv(x, w, None) * SCALE + BIAS).astype(x.dtype))
 
     x, w = X.astype(jnp.bfloat16), W.astype(jnp.bfloat16)
-    assert fused(f, x, w) == ["bias clamp"]
+    assert fused(f, x, w) == ["scale bias clamp"]
     scaled = w.astype(np.float64) * SCALE
     expected = jk.reference.depthwise_conv(x, scaled, BIAS, padding="SAME", activation="relu6")
     assert_close(jk.accelerate(f)(x, w), expected)
@@ -155,5 +218,5 @@ def test_channels_first():
 
     x = np.tile(XS.reshape(8, 16, 6, 5), 3)
     args = x, W.reshape(16, 1, 3, 3) * SCALE[:, None, None], BIAS
-    assert fused(f, *args) == ["bias silu"]
+    assert fused(f, *args) == ["scale bias silu"]
     assert_same_both_ways(f, *args)

@@ -1,5 +1,8 @@
 """Unedited models of Flax and Equinox, and the examples. Needs --frameworks."""
 
+import copy
+import functools
+import pickle
 import runpy
 import sys
 from pathlib import Path
@@ -59,7 +62,7 @@ def test_linen(train):
     fast = jk.accelerate(Block().apply)
     assert_trees_close(step(fast), step(Block().apply))
     found = epilogues(fast, variables, X, train=train, mutable=["batch_stats"])
-    assert found == [() if train else ("bias", "clamp"), ("bias", "gelu"), ()]
+    assert found == [() if train else ("bias", "scale", "bias", "clamp"), ("bias", "gelu"), ()]
 
 
 def nnx_model():
@@ -74,7 +77,9 @@ def nnx_model():
     )
 
 
-@pytest.mark.parametrize("how", ["module", "method", "argument", "around_grad", "around_jit"])
+@pytest.mark.parametrize(
+    "how", ["module", "method", "argument", "around_grad", "around_jit", "closure", "partial"]
+)
 def test_nnx_keeps_its_statistics_and_random_streams(how):
     from flax import nnx
 
@@ -88,6 +93,8 @@ def test_nnx_keeps_its_statistics_and_random_streams(how):
             "argument": nnx.jit(nnx.grad(speed_up(loss))),
             "around_grad": nnx.jit(lambda model: speed_up(nnx.grad(loss))(model)),
             "around_jit": speed_up(nnx.jit(loss)),
+            "closure": lambda model: speed_up(lambda: loss(model))(),
+            "partial": lambda model: speed_up(functools.partial(loss, model))(),
         }[how]
         model = nnx_model()
         return step(model), step(model), nnx.state(model, nnx.BatchStat)
@@ -95,14 +102,53 @@ def test_nnx_keeps_its_statistics_and_random_streams(how):
     assert_trees_close(results(jk.accelerate), results(lambda f: f))
 
 
+@pytest.mark.parametrize("jitted", [False, True])
+def test_nnx_keeps_changes_that_are_not_to_variables(jitted):
+    from flax import nnx
+
+    def f(model, x):
+        model.eval()
+        model.calls += 1
+        model.extra = nnx.BatchStat(model(x))
+        return model
+
+    model, expected = nnx_model(), nnx_model()
+    model.calls = 0
+    expected.eval()
+    assert (nnx.jit if jitted else lambda f: f)(jk.accelerate(f))(model, X) is model
+    assert model.calls == 1
+    assert_trees_close((model(X), model.extra[...]), (expected(X),) * 2)
+    model.extra[...] = X  # It belongs to no trace.
+
+
+def test_an_accelerated_nnx_model_trains_and_follows_the_original():
+    import optax
+    from flax import nnx
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda model: sine_loss(model(X)))(model))
+
+    original, expected = nnx_model(), nnx_model()
+    fast = jk.accelerate(original)
+    for model in (fast, expected):
+        step(model, nnx.Optimizer(model, optax.sgd(1e-3), wrt=nnx.Param))
+    assert isinstance(fast, nnx.Sequential)
+    assert_trees_close(*(nnx.state(m, (nnx.Param, nnx.BatchStat)) for m in (original, expected)))
+    original.eval()
+    expected.eval()
+    assert (backends(nnx.clone(fast), X), backends(original, X)) == (["cpu"], ["lax"])
+    assert_trees_close(copy.deepcopy(fast)(X), expected(X))
+
+
 def test_nnx_inference_under_plain_jit():
     model = nnx_model()
     model.eval()
-    assert epilogues(jk.accelerate(model), X) == [("bias", "clamp")]
+    assert epilogues(jk.accelerate(model), X) == [("bias", "scale", "bias", "clamp")]
     assert_trees_close(jax.jit(jk.accelerate(model))(X), model(X))
 
 
-def test_equinox():
+def test_equinox(tmp_path):
     import equinox as eqx
 
     first, second = jax.random.split(jax.random.key(0))
@@ -123,6 +169,16 @@ def test_equinox():
     expected = eqx.filter_jit(eqx.filter_grad(loss))(model, x)
     assert_trees_close(eqx.filter_jit(eqx.filter_grad(jk.accelerate(loss)))(model, x), expected)
     assert_trees_close(jk.accelerate(eqx.filter_jit(eqx.filter_grad(loss)))(model, x), expected)
+
+    fast = jk.accelerate(model)
+    gradients = eqx.filter_jit(eqx.filter_grad(loss))(fast, x)
+    assert_trees_close(gradients, expected)
+    trained = eqx.apply_updates(fast, gradients)
+    eqx.tree_serialise_leaves(tmp_path / "model.eqx", trained)
+    loaded = eqx.tree_deserialise_leaves(tmp_path / "model.eqx", model)
+    assert_trees_close(loaded.layers[0].weight, trained.layers[0].weight)
+    assert backends(trained, x[0]) == ["cpu"] * 2
+    assert backends(pickle.loads(pickle.dumps(jk.accelerate(model.layers[0]))), x[0]) == ["cpu"]
 
 
 def example(name, monkeypatch, *arguments):

@@ -4,23 +4,15 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jkernels._backends.convolution import Problem
 from jkernels._backends.cpu import library
+from jkernels._backends.cpu.call import call
 from jkernels._core import Activation, Arrays, Axis, Configuration, Epilogue, Kernel
 
 MAX_STEP = 2**20  # of a stride or dilation
-
-# The buffers of each handler, in order. An absent operand or an unwanted result is an empty one.
-HANDLERS = {
-    "jkernels_forward": (("x", "w", "bias", "scale", "shift", "residual"), ("y", "derivative")),
-    "jkernels_backward": (("dy", "saved", "x", "w"), ("dx", "dw", "dbias")),
-}
-_ABSENT: Any = np.zeros(0, np.float32)
-_NO_POSITIONS: Any = np.zeros(0, np.int32)
 
 
 def is_nchw(problem: Problem) -> bool:
@@ -44,8 +36,8 @@ class NativeKernel(Kernel):
         return None
 
     def fused_steps(self, epilogue: Epilogue) -> int:
-        shift = ("scale", "bias") if "scale" in epilogue.split(2)[0].operands else ()
-        return epilogue.matching(("bias", *shift, "residual", "activation", "clamp"))
+        affines = ("scale", "shift") * len(epilogue.affines())
+        return epilogue.matching(("bias", *affines, "residual", "activation", "clamp"))
 
     def configurations(self, problem: Problem) -> Iterable[Configuration]:
         return [Configuration(self, isa) for isa in library.load().isas]
@@ -55,44 +47,29 @@ class NativeKernel(Kernel):
         return w
 
     def run(self, problem: Problem, configuration: Configuration, arrays: Arrays) -> Arrays:
-        handler, operands = self.buffers(problem, arrays)
-        results = HANDLERS[handler][1]
         # Results have the shape that the caller ends up with: XLA copies one that is reshaped and
         # then updated in place.
-        types = [
-            jax.ShapeDtypeStruct(
-                problem.shape(name)[problem.weight_batch == 1 :]
-                if name in problem.results
-                else (0,),
-                problem.result_dtype(name),
-            )
-            for name in results
-        ]
-        call = jax.ffi.ffi_call(handler, types)
-        every = zip(
-            results, call(*operands.values(), **attributes(problem, configuration)), strict=True
-        )
-        found = {name: array for name, array in every if name in problem.results}
+        single = problem.weight_batch == 1
+        types = {n: (problem.shape(n)[single:], problem.result_dtype(n)) for n in problem.results}
+        handler = "jkernels_backward" if problem.op.is_backward else "jkernels_forward"
+        operands, described = self.buffers(problem, arrays), attributes(problem, configuration)
+        found = call(problem.op.label(problem), handler, operands, types, described)
         if "dw" in found:
             found["dw"] = self.backward_weights(problem, found["dw"], undo=True)
         return found
 
-    def buffers(self, problem: Problem, arrays: Arrays) -> tuple[str, Arrays]:
-        """The handler, and its operands."""
-        given, steps = dict(arrays), [*problem.op.epilogue.operands]
-        if "scale" in steps:  # The bias before it starts the sums, and the one after is the shift.
-            after = [name for name in steps[steps.index("scale") :] if name.startswith("bias")]
-            given["shift"] = given.pop(after[0]) if after else jnp.full_like(given["scale"], -0.0)
+    def buffers(self, problem: Problem, arrays: Arrays) -> Arrays:
+        """The operands as the handler takes them."""
+        given = dict(arrays)
+        if pairs := problem.op.epilogue.affines():
+            shifts = [given.pop(b) if b else jnp.full_like(given[a], -0.0) for a, b in pairs]
+            for name, rows in (("scale", [given.pop(a) for a, _ in pairs]), ("shift", shifts)):
+                given[name] = jnp.concatenate([row.astype(jnp.float32) for row in rows])
         if "residual" in given:
             given["residual"] = given["residual"].astype(problem.dtype)
         if problem.op.is_backward and "w" in given:
             given["w"] = self.backward_weights(problem, given["w"])
-        handler = "jkernels_backward" if problem.op.is_backward else "jkernels_forward"
-        found = {"segment_positions": given.get("segment_positions", _NO_POSITIONS)}
-        for name in HANDLERS[handler][0]:
-            array = given.get(name, _ABSENT)
-            found[name] = array if array.dtype in library.TYPES else array.astype(jnp.float32)
-        return handler, found
+        return {n: a.astype(jnp.float32) if a.dtype == jnp.float64 else a for n, a in given.items()}
 
 
 def attributes(problem: Problem, configuration: Configuration) -> dict[str, Any]:

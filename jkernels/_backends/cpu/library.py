@@ -19,7 +19,7 @@ _HANDLERS = ("jkernels_forward", "jkernels_backward")
 
 
 class Library(NamedTuple):
-    """The instruction weight_batch that can run here, the fastest first; or why there are none."""
+    """The instruction sets that can run here, the fastest first; or why there are none."""
 
     isas: tuple[str, ...] = ()
     missing: str | None = None

@@ -35,7 +35,6 @@ class Step(NamedTuple):
 
 def run(
     body: Callable[[Step, Sums], Sums],
-    name: str,
     problem: Problem,
     arrays: Mapping[str, Array],
     results: tuple[str, ...],
@@ -84,7 +83,7 @@ def run(
         )
         specs["sums"] = rows(len(summed))
 
-    found = launch.call(kernel, name, grid, specs, inputs, outputs, scratch)
+    found = launch.call(kernel, problem.op.label(problem), grid, specs, inputs, outputs, scratch)
     if summed:
         sums = found.pop("sums")
         places = {"dw": slice(taps), "dbias": slice(BIAS, None)}

@@ -34,7 +34,7 @@ def call(
     order: Any = ("parallel",) * _PARALLEL + ("arbitrary",) * (len(grid) - _PARALLEL)
     found = pl.pallas_call(
         lambda *refs: kernel(dict(zip([*inputs, *outputs, *scratch], refs, strict=True))),
-        name=f"jkernels_{name}",
+        name=name,
         grid=grid,
         in_specs=[specs[name] for name in inputs],
         out_specs=[specs[name] for name in outputs],

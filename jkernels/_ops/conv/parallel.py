@@ -29,7 +29,7 @@ def convolve(op: Forward, x: Array, w: Array, bias: Array | None = None, **other
         return layer.convolve(op, x, w, bias=bias, **others)
     if others:  # The exchanges below take only a bias.
         arrays = {"x": x, "w": w, **others} | ({} if bias is None else {"bias": bias})
-        return op.unfused(op.epilogue.matching(("bias",)), ("y",), convolve, arrays)["y"]
+        return op.in_part(op.epilogue.matching(("bias",)), ("y",), convolve, arrays)["y"]
     if is_divided:
         return causal(op, x, w, bias, None, None)[0]
     return _dense(op, x, w.reshape(op.own_shape("w", 1)), bias)
@@ -119,7 +119,7 @@ def _dense(op: Forward, x: Array, w: Array, bias: Array | None) -> Array:
         own = op.replace(in_per_group=inner, out_per_group=outer)
         arrays = {"x": x, "w": w} | ({} if bias is None else {"bias": bias})
         return (
-            own.unfused(0, ("y",), total, arrays)["y"] if summed else layer.convolve(own, **arrays)
+            own.in_part(0, ("y",), total, arrays)["y"] if summed else layer.convolve(own, **arrays)
         )
 
     def activations(channels: Any) -> jax.P:

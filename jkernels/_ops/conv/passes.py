@@ -81,7 +81,7 @@ class Site(NamedTuple):
 class Forward(Convolution, WithDerivatives):
     step: ClassVar = "forward"
 
-    def unfused(
+    def in_part(
         self, count: int, results: Names, run: Callable[..., Array], arrays: Arrays
     ) -> Arrays:
         """Runs only so many steps in `run(op, **arrays)`, and the rest in plain JAX."""
@@ -103,9 +103,10 @@ class Forward(Convolution, WithDerivatives):
         count = next((i for i, s in enumerate(steps) if not _is_linear(s, tangents)), len(steps))
         if "derivative" not in results:
             count += self.epilogue.split(count)[1].matching(("activation", "clamp"))
+            count -= self.epilogue.split(count)[0].nonlinearity.clamp.splits_ties
         if count < len(steps):
-            unfused = functools.partial(self.unfused, count, results, Forward.__call__)
-            return autodiff.partial_jvp(unfused, primals, tangents)
+            function = functools.partial(self.in_part, count, results, Forward.__call__)
+            return autodiff.partial_jvp(function, primals, tangents)
 
         binary, outer = self.epilogue.split_at_nonlinearity()
         saves_output = outer.nonlinearity.saves_output(primals["x"].dtype)

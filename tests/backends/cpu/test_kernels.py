@@ -179,15 +179,17 @@ def call_the_handler(changes):
     """Changes are to operands, to attributes, or to the fields of those, as in "width.taps"."""
     assert library.load().missing is None
     (x, w, bias, _), problem = SHARED[0].draw(), SHARED[0].problem("cpu")
-    handler, operands = NHWC.buffers(problem, {"x": x, "w": w, "bias": bias})
+    operands = {"x": x, "w": w, "bias": bias}
+    operands |= {name: a for name, a in changes.items() if isinstance(a, np.ndarray)}
     attributes = convolution.attributes(problem, Configuration(NHWC, "portable"))
-    for path, value in changes.items():
-        *outer, name = path.split(".")
-        own = operands if name in operands else attributes[outer[0]] if outer else attributes
+    attributes["buffers"] = " ".join([*operands, "y"])
+    for path in changes.keys() - operands.keys():
+        (*outer, name), value = path.split("."), changes[path]
+        own = attributes[outer[0]] if outer else attributes
         assert name in own
         own[name] = np.int64(value) if isinstance(value, int) else value
-    types = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in (x.shape, (0,))]
-    return jax.block_until_ready(jax.ffi.ffi_call(handler, types)(*operands.values(), **attributes))
+    handler = jax.ffi.ffi_call("jkernels_forward", [jax.ShapeDtypeStruct(x.shape, jnp.float32)])
+    return jax.block_until_ready(handler(*operands.values(), **attributes))
 
 
 def test_the_handler_runs_a_call_that_is_unchanged():
@@ -200,12 +202,14 @@ def test_the_handler_runs_a_call_that_is_unchanged():
         ({"batch": 3}, "buffers do not match"),
         ({"batch": 2**62}, "buffers do not match"),
         ({"width.taps": 5}, "buffers do not match"),
-        ({"x": np.zeros((2, 7, 9, 16), np.int32)}, "buffers do not match"),
+        ({"x": np.zeros((2, 7, 9, 16), np.int32)}, "not of floats"),
+        ({"buffers": "x w bias y derivative"}, "buffer is missing"),
+        ({"buffers": "x w y bias"}, "unknown buffer"),
         ({"w": np.zeros(0, np.float32)}, "buffers do not match"),
         ({"scale": np.ones(16, np.float32)}, "buffers do not match"),
         ({"residual": np.ones(16, np.float32)}, "buffers do not match"),
         ({"segment_positions": np.zeros(3, np.int32)}, "buffers do not match"),
-        ({"kernel": "winograd"}, "unknown kernel"),
+        ({"kernel": "fft"}, "unknown kernel"),
         ({"kernel": "dwconv_nchw"}, "does not support this shape"),
         ({"kernel": "dwconv_nchw_flat"}, "does not support this shape"),
         ({"kernel": "gemm", "width.stride": 2**19}, "does not support this shape"),

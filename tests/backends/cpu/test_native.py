@@ -21,7 +21,7 @@ from tests.epilogues import Fused
 
 pytestmark = [pytest.mark.host, pytest.mark.build]
 
-STEPS = ("bias", "scale", "bias", "residual", "tanh")
+STEPS = ("bias", "scale", "bias", "scale", "residual", "tanh")
 
 
 def build(folder, *definitions):
@@ -35,8 +35,7 @@ def build(folder, *definitions):
 
 def encode(problem, kernel, arrays):
     """A call as native/driver.cc reads it, and the types of its results."""
-    handler, operands = kernel.buffers(problem, arrays)
-    lines = [f"handler {handler}"]
+    lines = [f"handler jkernels_{problem.op.step}"]
     for name, value in convolution.attributes(problem, Configuration(kernel, "any")).items():
         fields = (
             {f"{name}.{k}": v for k, v in value.items()}
@@ -49,11 +48,14 @@ def encode(problem, kernel, arrays):
         ]
     parts = ["\n".join([*lines, "end 0\n"]).encode()]
     results = {n: np.empty(problem.shape(n)[1:], problem.result_dtype(n)) for n in problem.results}
-    for name, array in (operands | results).items():
-        kind = library.TYPES.index(array.dtype) if array.dtype in library.TYPES else 0
-        is_sent = name in operands and name != "saved"
-        parts += [f"{name} {array.nbytes} {kind}\n".encode(), np.asarray(array).tobytes() * is_sent]
-    return b"".join([*parts, b"end 0 0\n"]), results
+    for buffers in (kernel.buffers(problem, arrays), results):
+        for name, array in buffers.items():
+            kind = (*library.TYPES, np.int32).index(array.dtype)
+            is_sent = buffers is not results and name != "saved"
+            parts.append(f"{name} {array.nbytes} {kind}\n".encode())
+            parts.append(np.asarray(array).tobytes() * is_sent)
+        parts.append(b"end 0 0\n")
+    return b"".join(parts), results
 
 
 def decode(output, results):

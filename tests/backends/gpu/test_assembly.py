@@ -10,6 +10,8 @@ from jax.experimental import topologies
 
 import jkernels as jk
 from benchmarks import layers
+from tests.cases import Case
+from tests.epilogues import Fused
 
 pytestmark = [pytest.mark.assemble, pytest.mark.optimised]
 
@@ -71,3 +73,14 @@ def test_a_training_step_assembles_without_spills_or_large_temporaries(
     assert set(re.findall(r"(\d+) bytes spill stores", report)) == {"0"}, report
     assert "Performance Loss" not in report
     assert memory.temp_size_in_bytes < layer.cost("forward", args[0].dtype.itemsize)[1] / 4
+
+
+def test_a_fused_batch_normalisation_assembles_without_spills(card, capfd, monkeypatch):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    case = Case((2, 56, 56, 144), (3, 3), dtype="bfloat16")
+    fused = Fused(case, ("bias", "scale", "bias", "relu6"))
+    types = {
+        n: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=card) for n, a in fused.draw()[0].items()
+    }
+    jax.jit(fused.layer("mosaic_gpu")).lower(types).compile()
+    assert set(re.findall(r"(\d+) bytes spill stores", "".join(capfd.readouterr()))) == {"0"}

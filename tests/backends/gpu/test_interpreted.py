@@ -68,6 +68,24 @@ def test_steps_that_it_does_not_fuse(run):
     fused.assert_matches_reference(*run(fused.both_ways(), *fused.draw()))
 
 
+@pytest.mark.parametrize(
+    ("case", "steps"),
+    [
+        (Case((1, 2, 3, 8), (2, 2), dtype="bfloat16"), ("bias", "scale", "bias", "relu6")),
+        (Case((1, 2, 3, 3), (2, 2), multiplier=2, layout="channels_first"), ("scale", "silu")),
+    ],
+    ids=str,
+)
+def test_the_stencil_fuses_a_scale(case, steps, run):
+    fused = Fused(case, steps)
+    arrays, _ = fused.draw()
+    assert Stencil().fused_steps(fused.op.epilogue) == len(steps)
+    both = jax.tree.map(lambda array: np.stack([array, -array]), arrays)
+    y = run(jax.vmap(fused.layer()), both)
+    assert_close(y[0], fused.expected(arrays))
+    assert_close(y[1], fused.expected(jax.tree.map(np.negative, arrays)))
+
+
 def test_a_nan_stays_in_its_window_and_its_segment(run):
     (x, w, bias, _), _, (dy, _) = Sequences((1, 16, 8), 5, packed=True).draw()
     options = {"segment_ids": np.repeat([[0, 1]], [12, 4], 1)}

@@ -5,13 +5,15 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import jax.numpy as jnp
+
 from jkernels._backends.convolution import Problem
 from jkernels._backends.gpu.device import MAX_COPY_SIDE, MAX_INDEX, together
-from jkernels._backends.gpu.hopper import HopperKernel
+from jkernels._backends.gpu.hopper import ACTIVATIONS, HopperKernel
 from jkernels._backends.gpu.stencil import estimate, tile_choice
 from jkernels._backends.gpu.stencil.span import whole_taps
 from jkernels._backends.gpu.stencil.tile import Pass, Plan
-from jkernels._core import Arrays, Axis, Configuration, Names, cdiv
+from jkernels._core import Arrays, Axis, Configuration, Epilogue, Names, cdiv
 
 MAX_MULTIPLIER = MAX_COPY_SIDE // 32
 _MIN_FOLD = 16  # columns
@@ -38,6 +40,9 @@ class Stencil(HopperKernel):
             return "no tile for this kernel size, stride and multiplier fits its registers"
         return None
 
+    def fused_steps(self, epilogue: Epilogue) -> int:
+        return epilogue.matching(("bias", "scale", "shift", "activation", "clamp"), ACTIVATIONS)
+
     def unmeasured(self, problem: Problem) -> str | None:
         if reason := _unmeasured(problem):
             return f"its design has not been measured on a card {reason}"
@@ -54,6 +59,11 @@ class Stencil(HopperKernel):
         from jkernels._backends.gpu.stencil import buffers  # Pallas is slow to import.
 
         epilogue, target = problem.op.epilogue.nonlinearity, problem.results[0]
+        for scale, shift in problem.op.epilogue.affines():  # Its "bias" then has three rows.
+            arrays, zeros = dict(arrays), jnp.zeros_like(arrays[scale])
+            later = arrays[scale], arrays.pop(shift) if shift else zeros
+            rows = [row.astype(jnp.float32) for row in (arrays.get("bias", zeros), *later)]
+            arrays["bias"] = jnp.stack(rows, 2 if problem.op.channels_first else 1)
         work, found = _pass(problem, problem.results, "saved" in arrays), Arrays()
         launches = [work] if len(configuration.tile) == 1 else _apart(work)
         for part, tile in zip(launches, configuration.tile, strict=True):
@@ -114,6 +124,7 @@ def _pass(problem: Problem, results: Names, has_saved: bool = False) -> Pass:
         computes_dw="dw" in results,
         has_saved=backward and has_saved,
         sums_bias={"dw", "dbias"} <= set(results) and all(map(whole_taps, axes)),
+        scaled=not backward and bool(op.epilogue.affines()),
         measured=not _unmeasured(problem),
     )
 

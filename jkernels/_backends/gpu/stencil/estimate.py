@@ -35,7 +35,7 @@ def registers(plan: Plan) -> int:
     extent = (h_span.taps - 1) * h_span.axis.dilation // h_span.gap + 1
     open_rows = tile.rows if plan.walks_chunks else min(tile.rows, cdiv(extent, h_span.axis.stride))
     targets = d_span.run * open_rows * tile.cols * plan.target.per_group
-    held = (plan.taps * work.multiplier + targets) * _roles(plan)
+    held = ((plan.taps + 2 * work.scaled) * work.multiplier + targets) * _roles(plan)
     positions = (w_span.loads if work.backward else tile.cols) * work.packed
     return tile.vec * (held + min(w_span.taps, 7)) + positions + (24 if work.uses_tma else 56)
 

@@ -46,9 +46,8 @@ class Block(block.Program):
         width = plan.tile.channels * plan.work.multiplier
         self.weight_columns = pl.ds(self.channel_block * width, width)
         if "bias" in self.gmem:
-            self.fetch_weights(
-                "bias", self.weight_index, self.smem["bias"], self.smem["weights_ready"]
-            )
+            row = self.weight_index * 3 if self.work.scaled else self.weight_index
+            self.fetch_weights("bias", row, self.smem["bias"], self.smem["weights_ready"])
         if self.plan.walks_chunks:
             self.walk_chunks()
         else:
@@ -131,7 +130,9 @@ class Block(block.Program):
         if "weights_ready" in self.smem:
             plgpu.barrier_wait(self.smem["weights_ready"])
         if "bias" in self.smem:
-            return self.sums.weights(self.smem["bias"], 1)
+            rows = self.sums.weights(self.smem["bias"], 1 + 2 * self.work.scaled)
+            self.sums.affine = rows[self.work.multiplier :]
+            return rows[: self.work.multiplier]
         return [None] * self.plan.target.per_group
 
     def prime(self, count: Any, step_at: Callable[[Any], _Step]) -> None:

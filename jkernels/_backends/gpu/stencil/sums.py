@@ -26,6 +26,7 @@ class Sums:
 
     def __init__(self, plan: Plan, finish: Nonlinearity, interpreted: bool) -> None:
         self.plan, self.epilogue, self.interpreted = plan, finish, interpreted
+        self.affine: list[jax.Array] = []  # any scales, and then their shifts
         self.shape = plan.tile.teams, plan.tile.channels
         threads = plan.tile.teams, plan.tile.channels // plan.tile.vec
         self.layout = block.layout(threads, plan.tile.vec, aligned=not plan.work.channels_first)
@@ -107,9 +108,13 @@ class Sums:
         """Applies the epilogue to the targets whose indices begin with `line`."""
         for index, z in targets.items():
             if index[: len(line)] == line:
+                z = self.zero() if z is None else z
+                if self.affine:
+                    scale, shift = self.affine[index[3] :: self.plan.work.multiplier]
+                    z = z * scale + shift
                 values = epilogue.outputs(
                     Nonlinearity() if self.plan.work.backward else self.epilogue,
-                    self.zero() if z is None else z,
+                    z,
                     results[0].dtype,
                     with_derivative=len(results) > 1,
                     paired=self.plan.tile.vec > 1,

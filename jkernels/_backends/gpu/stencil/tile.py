@@ -43,6 +43,7 @@ class Pass:
     computes_dw: bool = False  # whether it also reads x and sums dw
     has_saved: bool = False  # whether it multiplies dy by the epilogue's derivative
     sums_bias: bool = False
+    scaled: bool = False  # whether a scale and a shift follow the bias
     measured: bool = False  # whether to keep to the kind of tile that has run on a card
 
     @property

@@ -42,7 +42,6 @@ def run(problem: Problem, tile: Tile, arrays: Arrays, results: Names) -> Arrays:
         )
     return depthwise.run(
         functools.partial(_sequence, problem, tile, "bias" in arrays),
-        "causal",
         problem,
         arrays,
         results,

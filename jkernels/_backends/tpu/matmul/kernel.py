@@ -71,7 +71,7 @@ def run(problem: Problem, product: Product, tile: Tile, arrays: Arrays, results:
                 launch.store_outputs(refs, problem.op.epilogue.nonlinearity, rows, z)
 
     limit = RAISED_VMEM_LIMIT if product.vmem_bytes(tile) > VMEM_BYTES else None
-    found = launch.call(kernel, "product", grid, specs, inputs, outputs, {}, limit)
+    found = launch.call(kernel, problem.op.label(problem), grid, specs, inputs, outputs, {}, limit)
     return {name: array[:, 0] if name == "dbias" else array for name, array in found.items()}
 
 

@@ -51,7 +51,7 @@ def choose(product: Product) -> Tile | None:
         wanted = 4 * STEP_REGISTERS * SUBLANES * LANES // (row * product.itemsize)
         for most in _CHUNKS:
             if most > _CHUNKS[-1] and 2 * most > wanted:
-                continue  # A chunk is unrolled, so its size weight_batch the time to compile.
+                continue  # A chunk is unrolled, so its size sets the time to compile.
             multiple = LANES if product.pixels > LANES else PACKED_SUBLANES
             chunk = even_part(product.pixels, most, multiple)
             for share in (wanted, wanted // 2, chunk):

@@ -51,7 +51,6 @@ def run(problem: Problem, plan: Plan, arrays: Arrays, results: Names) -> Arrays:
 
     return depthwise.run(
         functools.partial(_image, plan, problem.op.epilogue.nonlinearity, "bias" in arrays),
-        "stencil",
         problem,
         arrays,
         results,

@@ -4,9 +4,11 @@
 //   driver ISA THREADS  reads calls from stdin, and writes their results
 //
 // A call is lines of `name value` for its attributes, ended by `end 0`. Then come lines of
-// `name bytes type` for its buffers, ended by `end 0 0`. An operand's bytes follow its line. The
-// bytes of `saved` are left out: they are the last result of the call before.
+// `name bytes type` for its operands and then its results, each list ended by `end 0 0`. An
+// operand's bytes follow its line. The bytes of `saved` are left out: they are the last result of
+// the call before.
 #include <cstdlib>
+#include <deque>
 #include <iostream>
 #include <map>
 #include <string>
@@ -14,6 +16,7 @@
 #include <vector>
 
 #include "ffi/call.h"
+#include "runtime/geometry.h"
 #include "runtime/isa.h"
 
 namespace jk::wide {
@@ -24,7 +27,7 @@ namespace {
 
 using namespace jk;
 using Attributes = std::map<std::string, std::string>;
-using Bytes = std::vector<char>;
+using Array = std::vector<char>;
 
 Description Describe(const Attributes& a) {
   const auto integer = [&](const std::string& name) { return Index(std::stoll(a.at(name))); };
@@ -35,6 +38,7 @@ Description Describe(const Attributes& a) {
   };
   return {a.at("kernel"),
           a.at("isa"),
+          {},
           a.at("channels_first") == "True",
           integer("weight_batch"),
           integer("batch"),
@@ -59,46 +63,34 @@ void RunCall(const Call& call, const std::string& isa, Index threads) {
 }
 
 // False at the end of the input.
-bool ReadAndRun(const std::string& isa, Index threads, Bytes& last_result) {
-  static const std::map<std::string, Buffer Call::*> kOperands = {
-      {"segment_positions", &Call::segment_positions},
-      {"x", &Call::source},
-      {"w", &Call::weights},
-      {"bias", &Call::bias},
-      {"scale", &Call::scale},
-      {"shift", &Call::shift},
-      {"residual", &Call::residual},
-      {"dy", &Call::source},
-      {"saved", &Call::saved}};
-  static const std::map<std::string, Buffer Call::*> kResults = {{"y", &Call::target},
-                                                                 {"derivative", &Call::derivative},
-                                                                 {"dx", &Call::target},
-                                                                 {"dw", &Call::dw},
-                                                                 {"dbias", &Call::dbias}};
-
+bool ReadAndRun(const std::string& isa, Index threads, Array& last_result) {
   Attributes attributes;
   std::string name, value;
   while (std::cin >> name >> value && name != "end") attributes[name] = value;
   if (attributes.empty()) return false;
   Call call = {Describe(attributes), attributes.at("handler") == "jkernels_backward"};
 
-  std::map<std::string, Bytes> arrays;
-  std::vector<std::string> results;
-  for (Index size, type; std::cin >> name >> size >> type && std::cin.get() && name != "end";) {
-    // All ones is a NaN in every type, so an element that is never written shows.
-    Bytes& bytes = arrays[name] = name == "saved" ? last_result : Bytes(size, '\xff');
-    const bool is_result = kResults.count(name);
-    if (is_result) results.push_back(name);
-    if (!is_result && name != "saved") std::cin.read(bytes.data(), size);
-    Buffer Call::*field = (is_result ? kResults : kOperands).at(name);
-    if (call.backward && name == "x") field = &Call::forward_input;
-    call.*field = {bytes.data(), size / (Type(type) == Type::kF32 ? 4 : 2), Type(type)};
+  std::deque<Array> arrays;
+  std::vector<Buffer> buffers;
+  std::string names;
+  std::size_t operands = 0;
+  for (const bool is_result : {false, true}) {
+    operands = buffers.size();
+    for (Index size, type; std::cin >> name >> size >> type && std::cin.get() && name != "end";) {
+      // All ones is a NaN in every type, so an element that is never written shows.
+      Array& bytes = arrays.emplace_back(name == "saved" ? last_result : Array(size, '\xff'));
+      if (!is_result && name != "saved") std::cin.read(bytes.data(), size);
+      buffers.push_back({bytes.data(), size / Bytes(Type(type)), Type(type)});
+      names += name + " ";
+    }
   }
+  call.description.buffers = names;
+  if (const char* fault = Assign(buffers, operands, call)) std::cerr << fault, std::exit(3);
   RunCall(call, isa, threads);
-  for (const std::string& result : results) {
-    std::cout.write(arrays[result].data(), arrays[result].size());
+  for (std::size_t i = operands; i < arrays.size(); ++i) {
+    std::cout.write(arrays[i].data(), arrays[i].size());
   }
-  last_result = arrays[results.back()];
+  last_result = arrays.back();
   return true;
 }
 
@@ -111,6 +103,6 @@ int main(int argc, char** argv) {
     std::cout << wide::kMicrokernels.name << '\n';
     return 0;
   }
-  for (Bytes last_result; ReadAndRun(argv[1], std::atoi(argv[2]), last_result);) {
+  for (Array last_result; ReadAndRun(argv[1], std::atoi(argv[2]), last_result);) {
   }
 }

@@ -1,0 +1,41 @@
+"""A custom call to the library, under a name of its own.
+
+JAX's profiler shows a call under the name of its primitive, which for `jax.ffi.ffi_call` is the
+same for every layer. So each name has a primitive. They are only ever lowered.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from jkernels._core import Arrays
+
+
+def call(
+    name: str, handler: str, operands: Arrays, types: Mapping[str, tuple], attributes: dict
+) -> Arrays:
+    """`types` are the results' shapes and dtypes. An attribute may be a dictionary of scalars."""
+    attributes = attributes | {"buffers": " ".join([*operands, *types])}
+    frozen = tuple(
+        (k, tuple(v.items()) if isinstance(v, dict) else v) for k, v in attributes.items()
+    )
+    parameters = {"handler": handler, "types": tuple(types.values()), "attributes": frozen}
+    return dict(zip(types, _primitive(name).bind(*operands.values(), **parameters), strict=True))
+
+
+@functools.cache
+def _primitive(name: str) -> Primitive:
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *_, types, **__: [jax.core.ShapedArray(*t) for t in types])
+    mlir.register_lowering(primitive, _lower)
+    return primitive
+
+
+def _lower(ctx: Any, *operands: Any, handler: str, types: Any, attributes: tuple) -> Any:
+    named = {name: dict(value) if isinstance(value, tuple) else value for name, value in attributes}
+    return jax.ffi.ffi_lowering(handler)(ctx, *operands, **named)

@@ -1,0 +1,125 @@
+"""The programs inside an equation: jaxprs among its parameters, and custom derivative rules.
+
+Nothing here knows `scan`, `cond` or their like. JAX's newer `checkpoint`, `custom_jvp` and
+`custom_vjp` keep their parameters in a *hijax* primitive, which is the equation's one parameter.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import jax
+from jax.extend import linear_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+
+_HIJAX_RULES = ("fwd", "bwd", "jvp_rule", "jvp_fun")
+
+
+class Rewriter(Protocol):
+    def jaxpr(self, jaxpr: Any) -> Any:
+        """An open or a closed one, rewritten; the same object if nothing in it changes."""
+
+    def call(self, thunk: Callable[[], Any]) -> Any:
+        """`thunk()`, rewritten."""
+
+
+def jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
+    params = _hijax(eqn) or eqn.params
+    yield from jaxprs_in_params(params)
+    if "traced" in params:
+        yield params["traced"].jaxpr.jaxpr
+
+
+def custom_jvp(eqn: JaxprEqn) -> tuple[Jaxpr, Any] | None:
+    """The body of a call to a `custom_jvp`, and where that was defined."""
+    if eqn.primitive.name == "custom_jvp_call":
+        body, rule = eqn.params["call_jaxpr"].jaxpr, eqn.params["jvp_jaxpr_fun"]
+        return body, (body.debug_info.func_src_info, rule.debug_info.func_src_info)
+    if {"jvp_rule", "jvp_fun"} & _hijax(eqn).keys():
+        body = next(jaxprs(eqn))
+        return body, body.debug_info.func_src_info
+    return None
+
+
+def rewritten(eqn: JaxprEqn, rewriter: Rewriter) -> JaxprEqn:
+    if eqn.primitive.name == "pallas_call":
+        return eqn
+    if _hijax(eqn):
+        return _of_hijax(eqn, rewriter)
+    params = dict(eqn.params)
+
+    def rewrite() -> None:
+        for name, value in eqn.params.items():
+            if name in ("jvp_jaxpr_fun", "fwd_jaxpr_thunk"):
+                params[name] = _rewriting_its_jaxpr(value, rewriter)
+            elif name == "bwd" and isinstance(value, linear_util.WrappedFun):
+                params[name] = _rewriting_itself(value, rewriter)
+            else:
+                params[name] = _of_parameter(value, rewriter)
+
+    if eqn.primitive.name == "shard_map":  # The new equations are traced among the same axes.
+        axes = params["newly_manual_axes"]
+        options = {"mesh": params["mesh"], "axis_names": axes, "check_vma": params["check_vma"]}
+        with eqn.ctx.manager:
+            jax.make_jaxpr(jax.shard_map(rewrite, in_specs=(), out_specs=None, **options))()
+    else:
+        rewrite()
+    is_same = all(params[name] is value for name, value in eqn.params.items())
+    return eqn if is_same else eqn.replace(params=params)
+
+
+def _hijax(eqn: JaxprEqn) -> dict[str, Any]:
+    return eqn.params["_prim"].params if eqn.primitive.name == "call_hi_primitive" else {}
+
+
+def _of_parameter(value: Any, rewriter: Rewriter) -> Any:
+    if isinstance(value, Jaxpr | ClosedJaxpr):
+        return rewriter.jaxpr(value)
+    if not isinstance(value, tuple):
+        return value
+    items = [_of_parameter(item, rewriter) for item in value]
+    is_same = all(new is old for new, old in zip(items, value, strict=True))
+    return value if is_same else getattr(value, "_make", tuple)(items)
+
+
+def _of_hijax(eqn: JaxprEqn, rewriter: Rewriter) -> JaxprEqn:
+    params = _hijax(eqn)
+    changes = {name: _of_parameter(value, rewriter) for name, value in params.items()}
+    if (traced := params.get("traced")) and rewriter.jaxpr(traced.jaxpr) is not traced.jaxpr:
+        changes["traced"] = _Traced(traced, rewriter)
+        for name in params.keys() & _HIJAX_RULES:
+            changes[name] = functools.partial(_call, rewriter, params[name])
+    if all(changes[name] is value for name, value in params.items()):
+        return eqn
+    own = copy.copy(eqn.params["_prim"])
+    vars(own).update(changes, params=changes)
+    return eqn.replace(params=eqn.params | {"_prim": own})
+
+
+class _Traced:
+    """A `jax.stages.Traced`, rewritten."""
+
+    def __init__(self, traced: Any, rewriter: Rewriter) -> None:
+        self._traced, self._rewriter, self.jaxpr = traced, rewriter, rewriter.jaxpr(traced.jaxpr)
+
+    def __call__(self, *args: Any) -> Any:
+        return _call(self._rewriter, self._traced, *args)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._traced, name)
+
+
+def _call(rewriter: Rewriter, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return rewriter.call(lambda: function(*args, **kwargs))
+
+
+@linear_util.transformation2
+def _rewriting_its_jaxpr(rule: Callable[..., Any], rewriter: Rewriter, *args: Any) -> Any:
+    jaxpr, *rest = rule(*args)
+    return rewriter.jaxpr(jaxpr), *rest
+
+
+@linear_util.transformation2
+def _rewriting_itself(rule: Callable[..., Any], rewriter: Rewriter, *args: Any) -> Any:
+    return _call(rewriter, rule, *args)
