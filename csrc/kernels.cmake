@@ -7,8 +7,9 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG -fno-tree-vectorize")
 set(KERNELS_DIR ${CMAKE_CURRENT_LIST_DIR})
 
 find_package(Threads REQUIRED)
-set(SOURCES dwconv/nchw.cc dwconv/nchw_flat.cc dwconv/nhwc.cc ffi/call.cc gemm/gemm.cc
-            runtime/isa.cc)
+set(SOURCES block/block.cc dwconv/nchw.cc dwconv/nchw_flat.cc dwconv/nhwc.cc
+            ffi/block.cc ffi/call.cc gemm/gemm.cc igemm/igemm.cc igemm/winograd.cc norm/norm.cc
+            pool/pool.cc runtime/isa.cc)
 list(TRANSFORM SOURCES PREPEND ${KERNELS_DIR}/)
 add_library(kernels STATIC ${SOURCES})
 target_include_directories(kernels PUBLIC ${KERNELS_DIR})

@@ -117,7 +117,7 @@ class FlatWorker {
   }
 
   // Some channels of one band of a box in the source or target.
-  Rows Band(Index Axis::*array, Index image, Range c, Index z, Range rows) const {
+  Rows Band(Index Axis::* array, Index image, Range c, Index z, Range rows) const {
     const Index all = array == &Axis::source ? SourceChannels(p_) : TargetChannels(p_);
     const Index pixels = Volume(Along(p_.axes, array)), width = p_.axes[2].source;
     return {(image * all + c.first) * pixels + (z * p_.axes[1].*array + rows.first) * width,

@@ -9,8 +9,8 @@
 
 #include "dwconv/nhwc_plan.h"
 #include "dwconv/taps.h"
-#include "dwconv/transposer.h"
 #include "runtime/kernels.h"
+#include "runtime/transposer.h"
 
 namespace jk {
 namespace {
@@ -24,7 +24,7 @@ class NhwcWorker {
         order_(p),
         w_axis_(p.axes[2], plan.gap),
         bias_slot_(Taps(p) * p.source_per_group),
-        slots_(bias_slot_ + 1 + 2 * p.affine.count),
+        slots_(TapSlots(p)),
         grouped_(plan.expands_groups),
         pitch_(Pitch(Widest(plan.block_channels), uk.lanes)),
         gather_pitch_(grouped_ ? RoundUp(SourcesOf(p, pitch_), uk.lanes) : pitch_),
@@ -42,7 +42,7 @@ class NhwcWorker {
 
   void Run(const Task& task) {
     channels_ = Range{0, TargetChannels(p_)}.Part(task.part, plan_.task_channels, uk_.lanes);
-    if (p_.target.data) PackTaps(task.weight_index);
+    if (p_.target.data) PackTaps(p_, uk_, task.weight_index, channels_, taps_);
     const Index packed = RoundUp(channels_.size(), uk_.lanes) * slots_, biases = BiasSums();
     if (p_.dw) Zero(sums_, packed);
     if (p_.dbias) Zero(bias_sums_, 2 * biases);
@@ -78,38 +78,9 @@ class NhwcWorker {
 
   Index BiasSums() const { return SourcesOf(p_, Widest(plan_.task_channels)) + uk_.lanes; }
 
-  // Calls use(vector's number, its channels). A ragged last vector moves back.
-  template <class Use>
-  void ForEachVector(Range channels, Use use) const {
-    const Index lanes = min(channels.size(), uk_.lanes);
-    for (Index n = 0, next = channels.first; next < channels.end; ++n, next += uk_.lanes) {
-      const Index first = min(next, channels.end - lanes);
-      use(n, Range{first, first + lanes});
-    }
-  }
-
-  void PackTaps(Index weight_index) {
-    const float* weights = p_.weights + weight_index * Weights(p_);
-    const Index taps = bias_slot_, all = TargetChannels(p_);
-    ForEachVector(channels_, [&](Index n, Range c) {
-      float* to = taps_ + n * slots_ * uk_.lanes;
-      if (p_.channels_first) {
-        uk_.transpose(weights, {c.first * taps, c.size(), taps, taps}, to, uk_.lanes);
-      } else {
-        uk_.read({weights}, {c.first, taps, c.size(), all}, to, uk_.lanes);
-      }
-      to += taps * uk_.lanes;
-      const Rows own = {weight_index * all + c.first, 1, c.size(), 0};
-      p_.bias ? uk_.read({p_.bias}, own, to, 0) : Zero(to, uk_.lanes);
-      const Rows each = {own.at, p_.affine.count, c.size(), p_.affine.step};
-      uk_.read({p_.affine.scale}, each, to + uk_.lanes, 2 * uk_.lanes);
-      uk_.read({p_.affine.shift}, each, to + 2 * uk_.lanes, 2 * uk_.lanes);
-    });
-  }
-
   void UnpackSums(const float* sums, float* dw) {
     const Index taps = bias_slot_;
-    ForEachVector(channels_, [&](Index n, Range c) {
+    ForEachVector(uk_, channels_, [&](Index n, Range c) {
       const float* from = sums + n * slots_ * uk_.lanes;
       if (p_.channels_first)
         return transposer_.Write(from, uk_.lanes, {dw}, {c.first * taps, c.size(), taps, taps});
@@ -119,7 +90,7 @@ class NhwcWorker {
 
   // Calls use(rows, first pixel of the box) for some channels of a box in the source or target.
   template <class Use>
-  void ForEachRows(Index Axis::*array, const Box& box, Range c, Use use) const {
+  void ForEachRows(Index Axis::* array, const Box& box, Range c, Use use) const {
     const Sizes sizes = Along(p_.axes, array);
     const Index pixels = Volume(sizes);
     const Index all = array == &Axis::source ? SourceChannels(p_) : TargetChannels(p_);
@@ -141,7 +112,7 @@ class NhwcWorker {
     });
     if (!grouped_) return;
     const Index pixels = Volume(SizesOf(sources));
-    ForEachVector(channels, [&](Index, Range c) {
+    ForEachVector(uk_, channels, [&](Index, Range c) {
       std::int32_t lanes[kMaxLanes];
       const Index group = c.first / readers;
       for (Index i = 0; i < uk_.lanes; ++i) {
@@ -185,7 +156,7 @@ class NhwcWorker {
   // The elements that follow a block's in memory are mostly those of the next one.
   void PlanPrefetch(Prefetch& prefetch, const Box& sources, const Box& targets, Range c,
                     Index tiles) const {
-    const auto next = [&](Index Axis::*array, const Box& box, Range channels) {
+    const auto next = [&](Index Axis::* array, const Box& box, Range channels) {
       Range found = {0, 0};
       int pieces = 0;
       ForEachRows(array, box, channels, [&](const Rows& r, Index) {
@@ -287,7 +258,6 @@ class NhwcWorker {
   const NhwcPlan& plan_;
   const TapOrder order_;
   const TileAxis w_axis_;
-  // Each vector of channels has a vector for each tap, for the bias, and each scale and shift.
   const Index bias_slot_, slots_;
   const bool grouped_;
   const Index pitch_, gather_pitch_, packed_;

@@ -1,7 +1,7 @@
-// Lists the taps that do not read padding, in the form that DwconvArgs takes.
+// Packs the taps, and lists those that do not read padding, in the forms that DwconvArgs takes.
 #pragma once
 
-#include "runtime/geometry.h"
+#include "runtime/scratch.h"
 
 namespace jk {
 
@@ -19,13 +19,39 @@ struct TapOrder {
   }
 };
 
-// Calls use(tap, source) for each tap of a target that reads a source, or its padding.
+// Calls use(vector's number, its channels). A ragged last vector moves back.
 template <class Use>
-void ForEachTap(const Axis& a, Index target, Use use) {
-  for (Index k = 0, at = target * a.stride - a.pad; k < a.taps; ++k, at += a.dilation) {
-    const Index source = FloorDiv(at, a.input_dilation);
-    if (source * a.input_dilation == at) use(k, source);
+void ForEachVector(const Microkernels& uk, Range channels, Use use) {
+  const Index lanes = min(channels.size(), uk.lanes);
+  for (Index n = 0, next = channels.first; next < channels.end; ++n, next += uk.lanes) {
+    const Index first = min(next, channels.end - lanes);
+    use(n, Range{first, first + lanes});
   }
+}
+
+// Each vector of channels has a vector for each tap, for the bias, and each scale and shift.
+inline Index TapSlots(const Problem& p) {
+  return Taps(p) * p.source_per_group + 1 + 2 * p.affine.count;
+}
+
+inline void PackTaps(const Problem& p, const Microkernels& uk, Index weight_index, Range channels,
+                     float* packed) {
+  const float* weights = p.weights + weight_index * Weights(p);
+  const Index taps = Taps(p) * p.source_per_group, all = TargetChannels(p);
+  ForEachVector(uk, channels, [&](Index n, Range c) {
+    float* to = packed + n * TapSlots(p) * uk.lanes;
+    if (p.channels_first) {
+      uk.transpose(weights, {c.first * taps, c.size(), taps, taps}, to, uk.lanes);
+    } else {
+      uk.read({weights}, {c.first, taps, c.size(), all}, to, uk.lanes);
+    }
+    to += taps * uk.lanes;
+    const Rows own = {weight_index * all + c.first, 1, c.size(), 0};
+    p.bias ? uk.read({p.bias}, own, to, 0) : Zero(to, uk.lanes);
+    const Rows each = {own.at, p.affine.count, c.size(), p.affine.step};
+    uk.read({p.affine.scale}, each, to + uk.lanes, 2 * uk.lanes);
+    uk.read({p.affine.shift}, each, to + 2 * uk.lanes, 2 * uk.lanes);
+  });
 }
 
 template <class Use>

@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 
 #include <initializer_list>
-#include <new>
 
 #include "runtime/isa.h"
 #include "runtime/kernels.h"
@@ -36,7 +35,12 @@ struct NamedKernel {
 constexpr NamedKernel kKernels[] = {{"dwconv_nhwc", RunDwconvNhwc},
                                     {"dwconv_nchw", RunDwconvNchw},
                                     {"dwconv_nchw_flat", RunDwconvNchwFlat},
-                                    {"gemm", RunGemm}};
+                                    {"gemm", RunGemm},
+                                    {"igemm", RunIgemm},
+                                    {"winograd", RunWinograd},
+                                    {"max_pool", RunPool},
+                                    {"sum_pool", RunPool},
+                                    {"norm", RunNorm}};
 
 bool ReadKernel(std::string_view name, Problem& p) {
   const auto found = std::find_if(std::begin(kKernels), std::end(kKernels),
@@ -72,8 +76,31 @@ bool ReadShape(const Description& d, bool backward, Problem& p) {
   return true;
 }
 
+bool Packs(const Problem& p) { return p.kernel == Kernel::kIgemm || p.kernel == Kernel::kWinograd; }
+
+bool HasWeights(const Problem& p) { return p.kernel < Kernel::kMaxPool; }
+
 bool IsSupported(const Call& call, const Problem& p) {
+  if (call.gate.count && (p.kernel != Kernel::kIgemm || p.channels_first)) return false;
+  if (!HasWeights(p)) {
+    const bool fits =
+        p.kernel == Kernel::kNorm
+            ? std::all_of(p.axes, p.axes + 3, [](const Axis& a) { return a.source == a.target; })
+            : p.target_per_group == 1 && !call.bias.count && !call.scale.count;
+    return fits && !p.backward && !p.channels_first && p.source_per_group == p.target_per_group;
+  }
   const Axis& w_axis = p.axes[2];
+  if (call.panels.count && !(Packs(p) && p.weight_batch == 1 && p.groups == 1)) return false;
+  if (Packs(p)) {
+    const auto has = [](const Axis& a, Index taps) {
+      return a.taps == taps && a.stride == 1 && a.input_dilation == 1 && a.dilation == 1;
+    };
+    const Axis& depth = p.axes[0];
+    const bool is_3x3 = has(depth, 1) && depth.source == 1 && depth.target == 1 && depth.pad == 0 &&
+                        has(p.axes[1], 3) && has(w_axis, 3);
+    return !call.dw.count && !call.dbias.count && !call.segment_positions.count &&
+           (is_3x3 || p.kernel == Kernel::kIgemm);
+  }
   if (call.segment_positions.count) {
     const Index x = call.backward ? w_axis.target : w_axis.source;
     return p.kernel == Kernel::kDwconvNhwc && w_axis.stride * w_axis.input_dilation == 1 &&
@@ -96,18 +123,21 @@ bool IsSupported(const Call& call, const Problem& p) {
 }
 
 bool BuffersFit(const Call& c, const Problem& p) {
-  const auto image = [&](Index Axis::*array, Index per_group) {
+  const auto image = [&](Index Axis::* array, Index per_group) {
     const Sizes s = Along(p.axes, array);
     return Count({p.weight_batch, p.batch, s[0], s[1], s[2], p.groups, per_group});
   };
   const Sizes k = Along(p.axes, &Axis::taps);
   const Index sources = image(&Axis::source, p.source_per_group),
               targets = image(&Axis::target, p.target_per_group);
+  const Index outputs = HasWeights(p) ? p.target_per_group : 1;
   const Index weights =
-      Count({p.weight_batch, k[0], k[1], k[2], p.groups, p.source_per_group, p.target_per_group});
+      Count({p.weight_batch, k[0], k[1], k[2], p.groups, p.source_per_group, outputs});
   if (min({sources, targets, weights}) < 0) return false;
   const Index biases = p.weight_batch * (c.backward ? SourceChannels(p) : TargetChannels(p));
   const Index tokens = p.weight_batch * p.batch * (c.backward ? SourcePixels(p) : TargetPixels(p));
+  const Index panel = clamp<Index>(c.description.panel, 1, kMaxStep);
+  const Index panels = Count({RoundUp(p.target_per_group, panel), Taps(p), p.source_per_group});
   const auto fits = [](const Buffer& b, Index count, Type type = Type::kF32) {
     return !b.count || (b.count == count && b.type == type);
   };
@@ -117,7 +147,10 @@ bool BuffersFit(const Call& c, const Problem& p) {
          fits(c.weights, weights, c.weights.type) && fits(c.residual, targets, c.target.type) &&
          c.scale.count >= 0 && c.scale.count % biases == 0 && c.scale.count == c.shift.count &&
          fits(c.dw, weights) && fits(c.bias, biases, c.bias.type) && fits(c.dbias, biases) &&
-         fits(c.segment_positions, tokens, Type::kS32) && !c.target.count == !c.weights.count &&
+         fits(c.segment_positions, tokens, Type::kS32) &&
+         (c.target.count && HasWeights(p)) == !!c.weights.count + !!c.panels.count &&
+         fits(c.gate, p.weight_batch * p.batch * SourceChannels(p), c.gate.type) &&
+         fits(c.sums, p.batch * biases) && fits(c.panels, panels) &&
          !c.dw.count == !c.forward_input.count && (c.backward || c.target.count);
 }
 
@@ -125,18 +158,6 @@ template <class T = void>
 T* Data(const Buffer& b) {
   return b.count ? static_cast<T*>(b.data) : nullptr;
 }
-
-// Weights in float32. Converting them here spares XLA an operation, and the threads a hand-over.
-struct Widened {
-  const Scratch copy;
-  const float* floats;
-
-  Widened(const Buffer& b, const Microkernels& uk)
-      : copy(b.type == Type::kF32 ? 0 : RoundUp(b.count, uk.lanes)),
-        floats(copy ? copy : Data<float>(b)) {
-    if (copy) uk.read({b.data, b.type}, {0, 1, b.count, 0}, copy, 0);
-  }
-};
 
 // The allocator maps a large result afresh on each call, and faulting it in 4 KiB at a time costs
 // more than computing it.
@@ -152,14 +173,18 @@ void AskForHugePages([[maybe_unused]] void* array, [[maybe_unused]] std::uintptr
 
 }  // namespace
 
-const char* Assign(const std::vector<Buffer>& buffers, std::size_t operands, Call& call) {
+const char* Assign(const std::vector<Buffer>& buffers, std::size_t operands,
+                   std::vector<Call>& calls) {
   struct Field {
     std::string_view name;
-    Buffer Call::*buffer;
+    Buffer Call::* buffer;
     bool backward, is_result = false;
   };
   static constexpr Field kFields[] = {{"x", &Call::source, false},
                                       {"w", &Call::weights, false},
+                                      {"panels", &Call::panels, false},
+                                      {"gate", &Call::gate, false},
+                                      {"sums", &Call::sums, false, true},
                                       {"bias", &Call::bias, false},
                                       {"scale", &Call::scale, false},
                                       {"shift", &Call::shift, false},
@@ -175,10 +200,15 @@ const char* Assign(const std::vector<Buffer>& buffers, std::size_t operands, Cal
                                       {"dx", &Call::target, true, true},
                                       {"dw", &Call::dw, true, true},
                                       {"dbias", &Call::dbias, true, true}};
-  std::string_view names = call.description.buffers;
+  std::string_view names = calls[0].description.buffers;
   for (std::size_t i = 0; i < buffers.size(); ++i) {
-    const std::string_view name = names.substr(0, names.find(' '));
+    std::string_view name = names.substr(0, names.find(' '));
     names.remove_prefix(min(name.size() + 1, names.size()));
+    const bool is_numbered = name.size() > 2 && name[1] == '.';
+    const std::size_t number = is_numbered ? name[0] - '0' : 0;
+    if (number >= calls.size()) return "unknown buffer";
+    name.remove_prefix(2 * is_numbered);
+    Call& call = calls[number];
     const auto found = std::find_if(std::begin(kFields), std::end(kFields), [&](const Field& f) {
       return f.name == name && f.backward == call.backward && f.is_result == (i >= operands);
     });
@@ -206,27 +236,40 @@ const char* Check(const Call& c, Problem& p) {
                 activation,     Data(c.residual), Data(c.derivative)};
   }
   p.forward_input = {Data(c.forward_input), c.forward_input.type};
+  p.is_prepared = c.panels.count, p.epsilon = c.description.epsilon;
+  p.stored_weights = p.is_prepared ? Input{c.panels.data} : Input{Data(c.weights), c.weights.type};
   p.segment_positions = Data<std::int32_t>(c.segment_positions);
   p.dw = Data<float>(c.dw), p.dbias = Data<float>(c.dbias);
   return nullptr;
 }
 
-bool Run(const Call& call, Problem& p, const Microkernels& microkernels, const Pool& pool) {
+// Converting them here spares XLA an operation, and the threads a hand-over.
+Parameters::Parameters(const Call& call, Problem& p, const Microkernels& uk) {
+  const Index vectored = Packs(p)                    ? p.target_per_group
+                         : p.kernel == Kernel::kNorm ? TargetChannels(p)
+                                                     : 0;
+  const bool padded = vectored % uk.lanes;
+  p.weights = Widened(Packs(p) ? call.panels : call.weights, uk, false);
+  p.bias = Widened(call.bias, uk, padded), p.gate = Widened(call.gate, uk, false);
+  const Index channels = p.weight_batch * TargetChannels(p);
+  p.affine = {Widened(call.scale, uk, padded), Widened(call.shift, uk, padded),
+              call.scale.count / channels, channels};
   for (void* result : {p.target.data, p.target.derivative}) {
     AskForHugePages(result, p.weight_batch * p.batch * TargetPixels(p) * TargetChannels(p) *
                                 Bytes(p.target.type));
   }
-  try {
-    const Widened weights(call.weights, microkernels), bias(call.bias, microkernels);
-    const Widened scale(call.scale, microkernels), shift(call.shift, microkernels);
-    p.weights = weights.floats, p.bias = bias.floats;
-    const Index channels = p.weight_batch * TargetChannels(p);
-    p.affine = {scale.floats, shift.floats, call.scale.count / channels, channels};
-    kKernels[int(p.kernel)].run(p, microkernels, pool);
-  } catch (const std::bad_alloc&) {
-    return false;
-  }
-  return true;
+}
+
+// If it is `padded`, a vector may be read past the end.
+const float* Parameters::Widened(const Buffer& b, const Microkernels& uk, bool padded) {
+  if (!b.count || (b.type == Type::kF32 && !padded)) return Data<float>(b);
+  float* const copy = copies_.emplace_back(RoundUp(b.count, uk.lanes) + uk.lanes);
+  Zero(copy + b.count, uk.lanes), uk.read({b.data, b.type}, {0, 1, b.count, 0}, copy, 0);
+  return copy;
+}
+
+void Run(const Problem& p, const Microkernels& uk, const Pool& pool) {
+  kKernels[int(p.kernel)].run(p, uk, pool);
 }
 
 }  // namespace jk

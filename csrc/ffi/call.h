@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "runtime/parallel.h"
+#include "runtime/scratch.h"
 #include "ukernels/microkernels.h"
 
 namespace jk {
@@ -34,6 +35,8 @@ struct Description {
   std::string_view buffers;  // the names of the operands and then the results, with spaces between
   bool channels_first;
   Index weight_batch, batch, groups, in_per_group, out_per_group;
+  float epsilon;  // of a normalisation
+  Index panel;    // the width of the panels, if the weights are prepared
   AxisDescription depth, height, width;
   EpilogueDescription epilogue;
 };
@@ -42,17 +45,30 @@ struct Call {
   Description description;
   bool backward = false;
   Buffer source, weights, segment_positions, target;
-  Buffer bias, scale, shift, residual, derivative;  // forward
-  Buffer saved, forward_input, dw, dbias;           // backward
+  Buffer panels, gate, sums, bias, scale, shift, residual, derivative;  // forward
+  Buffer saved, forward_input, dw, dbias;                               // backward
 };
 
-// Puts each buffer in the field that the description names. Returns what is wrong, or null.
-const char* Assign(const std::vector<Buffer>& buffers, std::size_t operands, Call& call);
+// Puts each buffer in the field that the first call's description names. In a block, a name starts
+// with its layer's number and a dot. Returns what is wrong, or null.
+const char* Assign(const std::vector<Buffer>& buffers, std::size_t operands,
+                   std::vector<Call>& calls);
 
 // Returns what is wrong with the call, or null after filling in the problem, but for its weights.
 const char* Check(const Call& call, Problem& problem);
 
-// False if memory ran out.
-bool Run(const Call& call, Problem& problem, const Microkernels& microkernels, const Pool& pool);
+// A call's small operands in float32, to which it points the problem.
+class Parameters {
+ public:
+  Parameters(const Call& call, Problem& problem, const Microkernels& microkernels);
+
+ private:
+  const float* Widened(const Buffer& buffer, const Microkernels& microkernels, bool padded);
+
+  std::vector<Scratch> copies_;
+};
+
+// Runs one checked layer, or throws bad_alloc.
+void Run(const Problem& problem, const Microkernels& microkernels, const Pool& pool);
 
 }  // namespace jk

@@ -1,8 +1,8 @@
-// The library's entry points: two XLA handlers, and what Python asks before it registers them.
+// The library's entry points: three XLA handlers, and what Python asks before it registers them.
 #include <string>
 #include <string_view>
 
-#include "ffi/call.h"
+#include "ffi/block.h"
 #include "runtime/isa.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -29,8 +29,9 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     JK_FIELD(Description, buffers), JK_FIELD(Description, channels_first),
     JK_FIELD(Description, weight_batch), JK_FIELD(Description, batch),
     JK_FIELD(Description, groups), JK_FIELD(Description, in_per_group),
-    JK_FIELD(Description, out_per_group), JK_FIELD(Description, depth),
-    JK_FIELD(Description, height), JK_FIELD(Description, width), JK_FIELD(Description, epilogue));
+    JK_FIELD(Description, out_per_group), JK_FIELD(Description, epsilon),
+    JK_FIELD(Description, panel), JK_FIELD(Description, depth), JK_FIELD(Description, height),
+    JK_FIELD(Description, width), JK_FIELD(Description, epilogue));
 
 namespace jk {
 namespace {
@@ -47,40 +48,57 @@ Buffer Of(const ffi::AnyBuffer& buffer) {
                               : Type::kOther};
 }
 
-template <bool kBackward>
-ffi::Error Handle(ffi::ThreadPool threads, Description description, ffi::RemainingArgs operands,
-                  ffi::RemainingRets results) {
+ffi::Error Handle(ffi::ThreadPool threads, std::vector<Call> calls, ffi::RemainingArgs operands,
+                  ffi::RemainingRets results) try {
   std::vector<Buffer> buffers;
   buffers.reserve(operands.size() + results.size());
   for (size_t i = 0; i < operands.size(); ++i)
     buffers.push_back(Of(*operands.get<ffi::AnyBuffer>(i)));
   for (size_t i = 0; i < results.size(); ++i)
     buffers.push_back(Of(**results.get<ffi::AnyBuffer>(i)));
-  Call call = {description, kBackward};
-  Problem problem;
-  const char* fault = Assign(buffers, operands.size(), call);
-  if (fault || (fault = Check(call, problem))) {
-    return ffi::Error::InvalidArgument(std::string("jkernels: ") + fault);
-  }
-  const Microkernels* isa = FindMicrokernels(call.description.isa, problem);
-  if (!isa) {
-    return ffi::Error::InvalidArgument("jkernels: this processor lacks that instruction set");
-  }
   const Pool pool = {threads.num_threads(), [&](auto work) { threads.Schedule(std::move(work)); }};
-  if (Run(call, problem, *isa, pool)) return ffi::Error::Success();
+  const auto find_isa = [&](const Problem& p) {
+    return FindMicrokernels(calls[0].description.isa, p);
+  };
+  const char* fault = Assign(buffers, operands.size(), calls);
+  if (!fault) fault = CheckAndRun(calls, find_isa, pool);
+  return fault ? ffi::Error::InvalidArgument(std::string("jkernels: ") + fault)
+               : ffi::Error::Success();
+} catch (const std::bad_alloc&) {
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jkernels: no memory for scratch");
 }
 
+template <bool kBackward>
+ffi::Error HandleLayer(ffi::ThreadPool threads, Description description,
+                       ffi::RemainingArgs operands, ffi::RemainingRets results) {
+  return Handle(threads, {{description, kBackward}}, operands, results);
+}
+
+ffi::Error HandleBlock(ffi::ThreadPool threads, ffi::Dictionary layers, ffi::RemainingArgs operands,
+                       ffi::RemainingRets results) {
+  std::vector<Call> calls;
+  calls.reserve(3);
+  for (const char* name : {"layer0", "layer1", "layer2"}) {
+    if (!calls.empty() && !layers.contains(name)) break;
+    const auto description = layers.get<Description>(name);
+    if (description.has_error()) return description.error();
+    calls.push_back({*description});
+  }
+  return Handle(threads, std::move(calls), operands, results);
+}
+
+template <class Attributes>
 auto Signature() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
-      .Attrs<Description>()
+      .Attrs<Attributes>()
       .RemainingArgs()
       .RemainingRets();
 }
 
-XLA_FFI_DEFINE_HANDLER(kForward, Handle<false>, Signature());
-XLA_FFI_DEFINE_HANDLER(kBackward, Handle<true>, Signature());
+XLA_FFI_DEFINE_HANDLER(kForward, HandleLayer<false>, Signature<Description>());
+XLA_FFI_DEFINE_HANDLER(kBackward, HandleLayer<true>, Signature<Description>());
+XLA_FFI_DEFINE_HANDLER(kBlock, HandleBlock, Signature<ffi::Dictionary>());
 
 }  // namespace
 }  // namespace jk
@@ -91,11 +109,13 @@ JK_EXPORT XLA_FFI_Error* jkernels_backward(XLA_FFI_CallFrame* frame) {
   return jk::kBackward(frame);
 }
 
+JK_EXPORT XLA_FFI_Error* jkernels_block(XLA_FFI_CallFrame* frame) { return jk::kBlock(frame); }
+
 // The version of jaxlib whose headers this library was built against.
 JK_EXPORT const char* jkernels_jaxlib_version() { return JK_JAXLIB_VERSION; }
 
-// The name of an available ISA, the fastest first, or null past the last.
-JK_EXPORT const char* jkernels_isa(std::size_t index) {
+// An available ISA, the fastest first, or null past the last. Python reads its first four fields.
+JK_EXPORT const jk::Microkernels* jkernels_isa(std::size_t index) {
   const auto& isas = jk::AvailableIsas();
-  return index < isas.size() ? isas[index]->name : nullptr;
+  return index < isas.size() ? isas[index] : nullptr;
 }

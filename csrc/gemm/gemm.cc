@@ -27,7 +27,7 @@ class GemmWorker {
         indirection_(p, uk, plan),
         widest_(plan.slice + uk.lanes),
         x_floats_(plan.is_indirect && !(p.backward && p.target.data) ? 0
-                  : plan.windowed                                    ? im2col_.Floats(plan.block)
+                  : plan.windowed ? im2col_.Floats(plan.block)
                                   : Floats(p.backward ? widest_ : plan.depth)),
         x_(x_floats_),
         dz_(p.backward ? Floats(plan.outputs) : 0),
@@ -73,7 +73,7 @@ class GemmWorker {
   }
 
   // The pixels in one step along the outermost axis.
-  Index PixelsPerStep(Index Axis::*array) const {
+  Index PixelsPerStep(Index Axis::* array) const {
     return Volume(Along(plan_.axes, array)) / plan_.axes[plan_.outer].*array;
   }
 

@@ -49,7 +49,7 @@ using Sizes = std::array<Index, 3>;
 inline Sizes SizesOf(const Box& b) { return {b[0].size(), b[1].size(), b[2].size()}; }
 inline Index Volume(const Sizes& s) { return s[0] * s[1] * s[2]; }
 
-inline Sizes Along(const Axis (&axes)[3], Index Axis::*field) {
+inline Sizes Along(const Axis (&axes)[3], Index Axis::* field) {
   return {axes[0].*field, axes[1].*field, axes[2].*field};
 }
 
@@ -81,10 +81,31 @@ inline Affine FromChannel(const Affine& a, Index channel) {
 
 inline Index Bytes(Type type) { return type == Type::kBF16 || type == Type::kF16 ? 2 : 4; }
 
+inline bool HasBound(const Clamp& c) { return c.low == c.low || c.high == c.high; }
+
 // A plain array can be read, or written and clamped, without a pass through scratch.
 inline bool IsPlain(const Input& in) { return in.type == Type::kF32 && !in.saved; }
 inline bool IsPlain(const Output& o) {
   return o.type == Type::kF32 && !o.activation.index && !o.residual && !o.derivative;
+}
+
+// The problem of one image, counted through the weight batch. It has no dw or dbias.
+inline Problem OneImage(Problem p, Index image) {
+  const auto move = [](auto*& array, Index elements, Type type) {
+    if (array)
+      array = (std::remove_reference_t<decltype(array)>)((char*)array + elements * Bytes(type));
+  };
+  const Index sources = image * SourcePixels(p) * SourceChannels(p), index = image / p.batch;
+  const Index targets = image * TargetPixels(p) * TargetChannels(p);
+  move(p.source.data, sources, p.source.type), move(p.source.saved, sources, p.source.type);
+  move(p.target.data, targets, p.target.type), move(p.target.residual, targets, p.target.type);
+  move(p.target.derivative, targets, p.target.type),
+      move(p.gate, image * SourceChannels(p), Type::kF32);
+  move(p.stored_weights.data, index * Weights(p), p.stored_weights.type);
+  move(p.bias, index * TargetChannels(p), Type::kF32);
+  p.affine = FromChannel(p.affine, index * TargetChannels(p));
+  p.weight_batch = p.batch = 1;
+  return p;
 }
 
 inline Index Extent(const Axis& a) { return (a.taps - 1) * a.dilation + 1; }
@@ -103,6 +124,15 @@ inline Range Reads(const Axis& a, Range targets) {
 
 inline Range RealReads(const Axis& a, Range targets) {
   return Reads(a, targets).Within({0, a.source});
+}
+
+// Calls use(tap, source) for each tap of a target that reads a source, or its padding.
+template <class Use>
+void ForEachTap(const Axis& a, Index target, Use use) {
+  for (Index k = 0, at = target * a.stride - a.pad; k < a.taps; ++k, at += a.dilation) {
+    const Index source = FloorDiv(at, a.input_dilation);
+    if (source * a.input_dilation == at) use(k, source);
+  }
 }
 
 // The most sources, padding excluded, that so many adjacent targets read.

@@ -1,4 +1,4 @@
-// The four kernels. Each runs a whole pass on arrays that are not empty, or throws bad_alloc.
+// The kernels. Each runs a whole pass on arrays that are not empty, or throws bad_alloc.
 #pragma once
 
 #include "runtime/parallel.h"
@@ -10,5 +10,10 @@ void RunDwconvNhwc(const Problem&, const Microkernels&, const Pool&);
 void RunDwconvNchw(const Problem&, const Microkernels&, const Pool&);
 void RunDwconvNchwFlat(const Problem&, const Microkernels&, const Pool&);
 void RunGemm(const Problem&, const Microkernels&, const Pool&);
+void RunIgemm(const Problem&, const Microkernels&, const Pool&);
+void RunWinograd(const Problem&, const Microkernels&, const Pool&);
+void RunPool(const Problem&, const Microkernels&, const Pool&);
+void RunNorm(const Problem&, const Microkernels&, const Pool&);
+void RunBlock(const Block&, const Microkernels&, const Pool&);
 
 }  // namespace jk

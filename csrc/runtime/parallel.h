@@ -19,6 +19,12 @@ struct Pool {
   std::function<void(std::function<void()>)> schedule;
 };
 
+// A thread asks for the same share as before, since its cache holds that part of the last result.
+inline Index& LastShare() {
+  static thread_local Index share = 0;
+  return share;
+}
+
 // Calls run(task, worker) once for each task, with worker < workers.
 template <class Run>
 void ParallelFor(const Pool& pool, Index workers, Index tasks, const Run& run) {
@@ -28,6 +34,7 @@ void ParallelFor(const Pool& pool, Index workers, Index tasks, const Run& run) {
   }
   struct alignas(64) Share {
     std::atomic<Index> claimed{0};
+    std::atomic<bool> has_owner{false};
   };
   struct Progress {
     explicit Progress(Index workers) : shares(workers) {}
@@ -36,7 +43,10 @@ void ParallelFor(const Pool& pool, Index workers, Index tasks, const Run& run) {
   };
   // A helper that starts after the call has returned finds no task, and touches only `progress`.
   const auto progress = std::make_shared<Progress>(workers);
-  const auto work = [progress, workers, tasks, run = &run](Index worker) {
+  const auto work = [progress, workers, tasks, run = &run] {
+    Index worker = LastShare() % workers;
+    while (progress->shares[worker].has_owner.exchange(true)) worker = (worker + 1) % workers;
+    LastShare() = worker;
     // Neighbouring tasks share data, so each worker finishes its own share before it steals.
     for (Index i = 0; i < workers; ++i) {
       const Index owner = (worker + i) % workers;
@@ -47,8 +57,8 @@ void ParallelFor(const Pool& pool, Index workers, Index tasks, const Run& run) {
       }
     }
   };
-  for (Index worker = 1; worker < workers; ++worker) pool.schedule([=] { work(worker); });
-  work(0);
+  for (Index worker = 1; worker < workers; ++worker) pool.schedule(work);
+  work();
   while (progress->done < tasks) std::this_thread::yield();
 }
 

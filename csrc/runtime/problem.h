@@ -11,7 +11,17 @@ namespace jk {
 using Index = std::int64_t;
 
 enum class Type { kF32, kBF16, kF16, kS32, kOther };
-enum class Kernel { kDwconvNhwc, kDwconvNchw, kDwconvNchwFlat, kGemm };
+enum class Kernel {
+  kDwconvNhwc,
+  kDwconvNchw,
+  kDwconvNchwFlat,
+  kGemm,
+  kIgemm,
+  kWinograd,
+  kMaxPool,
+  kSumPool,
+  kNorm
+};
 
 // An absent bound is NaN, for which every comparison is false.
 struct Clamp {
@@ -74,10 +84,21 @@ struct Problem {
   Input source;         // x, or dy
   Output target;        // y, or dx
   Input forward_input;  // x, when dw is wanted
-  const float *weights, *bias;
+  Input stored_weights;
+  bool is_prepared;             // whether those are float32 panels, [panel, taps, inputs, channels]
+  const float *weights, *bias;  // in float32; the weights only for a kernel that does not pack them
+  const float* gate;            // multiplies the source: [batch, channels]
   Affine affine;
+  float epsilon;                          // of a normalisation
   const std::int32_t* segment_positions;  // of each token of y in its packed sequence
   float *dw, *dbias;
+};
+
+// Layers of which each reads the one before. Only the first has a source, and only the last a
+// target. They are channels-last and have no weight batch.
+struct Block {
+  const Problem *expand = nullptr, *depthwise = nullptr, *project = nullptr;
+  float* sums = nullptr;  // of the target over its pixels, if there is no projection
 };
 
 }  // namespace jk

@@ -154,11 +154,7 @@ JK_INLINE void ForEachTarget(T* at, Index step, Index count, Use use) {
   }
 }
 
-JK_INLINE Bits FirstsOfGroups(const DwconvArgs& s) {
-  static constexpr std::int32_t kLane[kMaxLanes] = {0, 1, 2,  3,  4,  5,  6,  7,
-                                                    8, 9, 10, 11, 12, 13, 14, 15};
-  return LoadBits(kLane) & -s.group;
-}
+JK_INLINE Bits FirstsOfGroups(const DwconvArgs& s) { return LaneNumbers() & -s.group; }
 
 // The function from a source vector to what each lane reads of it.
 template <class Segments>

@@ -2,8 +2,11 @@
 #include "ukernels/dwconv.h"
 #include "ukernels/dwconv_flat.h"
 #include "ukernels/gemm.h"
+#include "ukernels/norm.h"
+#include "ukernels/pool.h"
 #include "ukernels/shuffle.h"
 #include "ukernels/transfer.h"
+#include "ukernels/winograd.h"
 
 #define JK_QUOTE_TOKEN(name) #name
 #define JK_QUOTE(name) JK_QUOTE_TOKEN(name)
@@ -13,8 +16,10 @@ namespace jk::JK_ISA {
 extern const Microkernels kMicrokernels = {JK_QUOTE(JK_ISA),
                                            kLanes,
                                            JK_TILE,
+                                           kPanel,
                                            Activations::kNames,
                                            Read,
+                                           ReadScaled,
                                            Write,
                                            Add,
                                            Unzip,
@@ -28,6 +33,16 @@ extern const Microkernels kMicrokernels = {JK_QUOTE(JK_ISA),
                                            DwconvWgrad,
                                            DwconvFlat,
                                            DwconvFlatWgrad,
-                                           Gemm};
+                                           Gemm,
+                                           Igemm,
+                                           Pack,
+                                           WinogradInput,
+                                           WinogradWeights,
+                                           WinogradOutput,
+                                           PoolWindows,
+                                           RowMoments,
+                                           ColumnMoments,
+                                           MergeMoments,
+                                           Normalise};
 
 }  // namespace jk::JK_ISA

@@ -106,6 +106,72 @@ struct GemmArgs {
   const KSlice *k_slices = nullptr, *k_slices_end = nullptr;
 };
 
+// Weights that a later call needs, and that this one fetches as it goes: runs of rows that are each
+// one panel wide. The steps count bytes.
+struct Lookahead {
+  std::uintptr_t first;
+  Index runs = 0, run_step, rows, step, done = 0;
+};
+
+// c = clamp(affine(a b + bias) + residual), where the columns are whole vectors. If it
+// `accumulates`, c stands in for the bias. A row of a is in segments, and the table `a` points to
+// each. b is in panels, [panel][segment][depth][Microkernels::panel].
+struct IgemmArgs {
+  const float* const* a = nullptr;  // [segment][row]
+  Index a_segment = 0, segments = 1, offset = 0, depth = 0;
+  const float* b = nullptr;
+  Index b_panel = 0;
+  float* c = nullptr;
+  Index c_row = 0, rows = 0, columns = 0;
+  bool accumulates = false;
+  const float* bias = nullptr;
+  Affine affine;
+  const float* residual = nullptr;  // laid out as c
+  Clamp clamp;
+  Lookahead* lookahead = nullptr;
+};
+
+// From nine taps to 36 planes, each of them `rows` rows of one panel.
+struct WinogradWeightArgs {
+  const float* w;
+  Index tap_step, row_step, rows, columns;
+  float* to;
+  Index plane_step;
+};
+
+// From one tile's 36 sums to at most 4x4 pixels, with the steps of IgemmArgs.
+struct WinogradOutputArgs {
+  const float* sums;
+  Index plane_step, columns;
+  float* to;
+  Index row_step, pixel_step, height, width;
+  const float* bias;
+  Affine affine;
+  const float* residual;
+  Clamp clamp;
+};
+
+// For each of the rows, the maximum or the sum of the source at these offsets from it.
+struct PoolArgs {
+  const Input* source;
+  Rows rows;
+  const Index *taps, *taps_end;
+  bool is_max;
+  float* to;
+  Index pitch;
+};
+
+// to = affine((from - mean) * factor + bias), with a mean and a factor for each row or column.
+struct NormArgs {
+  const float* from;
+  Rows rows;
+  bool by_row;
+  const float *means, *factors, *bias;
+  Affine affine;
+  float* to;
+  Index pitch;
+};
+
 // Several planes of a convolution with no stride, whose rows have 3, 5 or 7 centred taps,
 // undilated. Source and target then have one width, so a plane is one flat array. Offsets count
 // floats.
@@ -130,11 +196,14 @@ struct FlatArgs {
 // Scratch, whose rows lie `pitch` apart, is read and written in whole vectors. Arrays never are.
 struct Microkernels {
   const char* name;
-  Index lanes, tile;
+  Index lanes, tile, panel;
   const char* const* activations;  // their names, and then null
 
   // Fills the rest of a row's last vector with zeros.
   void (*read)(const Input& from, const Rows& rows, float* to, Index pitch);
+  // As `read`, times a factor for each column.
+  void (*read_scaled)(const Input& from, const Rows& rows, const float* factors, float* to,
+                      Index pitch);
   void (*write)(const float* from, Index pitch, const Output& to, const Rows& rows);
   void (*add)(const float* from, Index pitch, float* to, const Rows& rows);
   // As `read`, but the odd elements go to rows of their own, `apart` floats on.
@@ -155,6 +224,23 @@ struct Microkernels {
   void (*dwconv_flat)(const FlatArgs&);
   void (*dwconv_flat_wgrad)(const FlatArgs&);
   void (*gemm)(const GemmArgs&);
+
+  void (*igemm)(const IgemmArgs&);
+  void (*pack)(const Input& from, const Rows& rows, float* panels, Index panel_step);
+  // Of some channels of a tile's 6x6 pixels.
+  void (*winograd_input)(const float* const* pixels, Index first, Index count, float* to,
+                         Index plane_step);
+  void (*winograd_weights)(const WinogradWeightArgs&);
+  bool (*winograd_output)(const WinogradOutputArgs&);  // false if a sum is not finite
+
+  void (*pool)(const PoolArgs&);
+  // Moments are a mean, and the sum of the squared distances from it.
+  void (*row_moments)(const float* from, const Rows& rows, float* means, float* squares);
+  void (*column_moments)(const float* from, const Rows& rows, float* means, float* squares);
+  // From [part][means, squares][pitch]. Each part but the last is of `size` numbers, of `all`.
+  void (*merge_moments)(const float* from, Index parts, Index pitch, Index size, Index all,
+                        float* to);
+  void (*normalise)(const NormArgs&);
 };
 
 }  // namespace jk

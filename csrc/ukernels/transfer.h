@@ -64,6 +64,17 @@ void Read(const Input& from, const Rows& r, float* to, Index pitch) {
   });
 }
 
+void ReadScaled(const Input& from, const Rows& r, const float* factors, float* to, Index pitch) {
+  WithType(from.type, [&](auto type) JK_LAMBDA {
+    for (Index row = 0, at = r.at; row < r.rows; ++row, at += r.step, to += pitch) {
+      ForEachVector(r.count, [&](Index c, Index n) JK_LAMBDA {
+        Store(to + c,
+              LoadAs<decltype(type)::value>(from.data, at + c, n) * LoadLanes<Vec>(factors + c, n));
+      });
+    }
+  });
+}
+
 void SumColumns(const Input& from, const Rows& r, float* to) {
   constexpr Index kRows = 16;  // few enough for their cache lines to last from vector to vector
   WithLoader(from, [&](auto load) JK_LAMBDA {

@@ -79,6 +79,12 @@ JK_INLINE Bits LoadBits(const std::int32_t* from) {
   return BitCast<Bits>(Load(reinterpret_cast<const float*>(from)));
 }
 
+JK_INLINE Bits LaneNumbers() {
+  static constexpr std::int32_t kLane[kMaxLanes] = {0, 1, 2,  3,  4,  5,  6,  7,
+                                                    8, 9, 10, 11, 12, 13, 14, 15};
+  return LoadBits(kLane);
+}
+
 template <class Lane, int... kI>
 JK_INLINE Vec Shuffle(Vec a, Vec b, [[maybe_unused]] Lane lane, std::integer_sequence<int, kI...>) {
 #ifdef __clang__
@@ -134,6 +140,17 @@ JK_INLINE Vec Held(Vec value) {
   asm("" : "+v"(value));
 #endif
   return value;
+}
+
+// Keeps a sum in its own register, where the compiler would move the sums about and spill one.
+JK_INLINE void AddProduct(Vec& sum, Vec a, Vec b) {
+#if defined(JK_AVX512) || defined(JK_AVX2)
+  Vec own = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(own) : "v"(a), "v"(b));
+  sum = own;
+#else
+  sum += a * b;
+#endif
 }
 
 // Tiles visit memory in an order that hardware prefetchers cannot follow.

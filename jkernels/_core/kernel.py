@@ -40,6 +40,19 @@ class Kernel(abc.ABC):
         """The best guess first."""
         return [Configuration(self)]
 
+    def panel(self, problem: Problem, configuration: Configuration) -> int:
+        """The width of the panels in which it reads prepared weights, or 0 if it reads none."""
+        return 0
+
+    def readable(
+        self, problem: Problem, configuration: Configuration, arrays: Arrays
+    ) -> tuple[Problem, Arrays]:
+        """With ordinary weights, if they were prepared for another kernel."""
+        if problem.op.panel in (0, self.panel(problem, configuration)):
+            return problem, arrays
+        op, arrays = problem.op.unprepared(arrays)
+        return problem.replace(op=op), arrays
+
     @abc.abstractmethod
     def run(self, problem: Problem, configuration: Any, arrays: Arrays) -> Arrays:
         """The operands have the shapes of `problem.shape`. The results are reshaped to them."""

@@ -31,6 +31,7 @@ def run(problem: Problem, configuration: Configuration, arrays: Arrays) -> Array
         for name, array in arrays.items()
         if name not in rest.operands
     }
+    own, given = configuration.kernel.readable(own, configuration, given)
     found = configuration.kernel.run(own, configuration, given)
     found = {name: array.reshape(own.shape(name)) for name, array in found.items()}
     if rest:

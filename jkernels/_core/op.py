@@ -41,6 +41,7 @@ class Op(abc.ABC):
     implementation: str | None = None
     unfused: str | None = None  # for `explain`: why `accelerate` fused no more steps
     checks_nan: bool = False  # whether `checkify` should see a NaN in its results
+    panel: int = 0  # If its weights are constants, prepared in panels: how wide those are.
     weight_axes: int = 0  # The weight batch: leading axes of every array, which `vmap` adds.
 
     @abc.abstractmethod
@@ -56,6 +57,14 @@ class Op(abc.ABC):
     ) -> Arrays:
         """The results on one device, where `run` is the chosen kernel."""
         return run(arrays)
+
+    def unprepared(self, arrays: Arrays) -> tuple[Self, Arrays]:
+        """The same with ordinary weights."""
+        return self, arrays
+
+    def parts(self, problem: "Problem") -> list["Problem"]:
+        """The layers that it is made of."""
+        return [problem]
 
     def title(self, problem: "Problem") -> str:
         """For `explain`."""

@@ -1,5 +1,6 @@
 """Reports which kernel each op in a function gets."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 from jkernels._backends import BACKENDS
-from jkernels._core import Activation, activations, choice, lowering
+from jkernels._core import Activation, activations, cdiv, choice, lowering
 from jkernels._core.epilogue import Step, named_activation
 from jkernels._core.placement import placement
 from jkernels._core.primitive import op_p
@@ -60,7 +61,8 @@ def entries(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Entry]
     eqns = list(_equations(program.jaxpr))
     devices = max([devices, *map(_devices_named, eqns)])
     readers = {op_p: _of_op, primitives.conv_general_dilated_p: _of_lax}
-    return [readers[e.primitive](e, platform, devices) for e in eqns if e.primitive in readers]
+    eqns = [eqn for eqn in eqns if eqn.primitive in readers]
+    return [entry for eqn in eqns for entry in readers[eqn.primitive](eqn, platform, devices)]
 
 
 def _devices_named(eqn: JaxprEqn) -> int:
@@ -77,32 +79,45 @@ def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from _equations(inner)
 
 
-def _of_lax(eqn: JaxprEqn, platform: str, devices: int) -> Entry:
+def _of_lax(eqn: JaxprEqn, platform: str, devices: int) -> Iterator[Entry]:
     x, w = (var.aval.str_short() for var in eqn.invars)
     found = raising.raised(eqn, platform, None, devices)
     if isinstance(found, raising.Raised):
         note = "it is not a call to jkernels; jkernels.accelerate would take it"
     else:
         note = f"left to lax: {found if isinstance(found, str) else choice.why_not_a_kernel(found)}"
-    return Entry(f"lax convolution of {x} with {w}", "xla", "lax", (), [note])
+    yield Entry(f"lax convolution of {x} with {w}", "xla", "lax", (), [note])
 
 
-def _of_op(eqn: JaxprEqn, platform: str, devices: int) -> Entry:
+def _of_op(eqn: JaxprEqn, platform: str, devices: int) -> Iterator[Entry]:
     op, operands, results = map(eqn.params.__getitem__, ("op", "operands", "results"))
-    problem = lowering.describe(op, operands[0], eqn.invars[0].aval, results, platform, devices)
-    candidate, notes = choice.choose(problem), []
-    own, rest = candidate.configuration.kernel.share(problem)
-    if op.implementation == candidate.backend:
-        notes.append("as asked")
-    elif candidate.backend == "xla":
-        notes.append(choice.why_not_a_kernel(problem))
-    if rest:
-        notes.append(f"XLA applies the {' and '.join(map(_name, rest.steps))}")
-    if op.unfused and "y" in results:
-        notes.append(op.unfused)
-    kernel = f"{BACKENDS[candidate.backend].title} {candidate.configuration}".strip()
-    fused = [*map(_name, own.op.epilogue.steps)]
-    return Entry(op.title(problem), candidate.backend, kernel, fused, notes, problem, candidate)
+    whole = lowering.describe(op, operands[0], eqn.invars[0].aval, results, platform, devices)
+    chosen, parts = choice.choose(whole), op.parts(whole)
+    is_joined = parts != [whole] and chosen.backend != "xla"
+    for number, problem in enumerate(parts, 1):
+        candidate = chosen if is_joined or problem is whole else choice.choose(problem)
+        op, (own, rest), notes = problem.op, candidate.configuration.kernel.share(problem), []
+        fused = [*map(_name, own.op.epilogue.steps)]
+        if is_joined:
+            fused = (
+                ["gate"] * ("gate" in operands)
+                + fused
+                + ["sums"] * ("sums" in results and number == len(parts))
+            )
+            notes += [f"layer {number} of {len(parts)} in one call"] * (len(parts) > 1)
+        if op.implementation == candidate.backend:
+            notes.append("as asked")
+        elif candidate.backend == "xla":
+            notes.append(choice.why_not_a_kernel(problem))
+        if rest:
+            notes.append(f"XLA applies the {' and '.join(map(_name, rest.steps))}")
+        if op.panel:
+            size = 4 * math.prod(problem.shape("panels"))
+            notes.append(f"{cdiv(size, 1024):,} KiB of prepared weights")
+        if op.unfused and "y" in results and not (is_joined and number < len(parts)):
+            notes.append(op.unfused)
+        kernel = f"{BACKENDS[candidate.backend].title} {candidate.configuration}".strip()
+        yield Entry(op.title(problem), candidate.backend, kernel, fused, notes, problem, candidate)
 
 
 def _name(step: Step) -> str:

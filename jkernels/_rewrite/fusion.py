@@ -19,7 +19,7 @@ from jkernels._rewrite.graph import Graph
 class Operand(NamedTuple):
     name: str  # in the epilogue. Those with one name add up.
     arithmetic: str  # "add", "sub", "mul" or "div"
-    atom: Any
+    atom: Any  # or its value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,15 +29,21 @@ class Tail:
     channel_axis: int  # of the layer's result
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
     operands: tuple[Operand, ...] = ()
+    dtype: Any = None  # that the layer rounds to, if its equations end in a wider type
 
     @property
     def first(self) -> Any:
         """The type of the layer's result."""
-        return self.graph.eqns[self.indices[0]].outvars[0].aval
+        own: Any = self.graph.eqns[self.indices[0]].outvars[0].aval
+        return own.update(dtype=self.dtype) if self.dtype else own
 
     @property
     def z(self) -> Any:
         return self.graph.eqns[self.indices[-1]].outvars[0]
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.z.aval.dtype == self.first.dtype
 
     @property
     def reader(self) -> Any:
@@ -53,7 +59,7 @@ class Tail:
         if operand is not None:
             operands += (Operand([*epilogue.operands][-1], self.reader.primitive.name, operand),)
         indices = *self.indices, *(indices or self.graph.readers[self.z])
-        return Tail(self.graph, indices, self.channel_axis, epilogue, operands)
+        return Tail(self.graph, indices, self.channel_axis, epilogue, operands, self.dtype)
 
 
 def extended(tail: Tail, kernel: Kernel, claimed: Container[int]) -> tuple[Tail, str | None]:
@@ -70,7 +76,7 @@ def extended(tail: Tail, kernel: Kernel, claimed: Container[int]) -> tuple[Tail,
         tail = found
         # The steps may run in a wider type, if they end in the layer's.
         is_longer = (tail.epilogue, tail.operands) != (best.epilogue, best.operands)
-        if is_longer and tail.z.aval.dtype == tail.first.dtype:
+        if (is_longer or not best.is_rounded) and tail.is_rounded:
             best = tail
 
 

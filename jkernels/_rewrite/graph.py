@@ -4,7 +4,7 @@ A call in which nothing ends up replaced stays a call.
 """
 
 import collections
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,8 +19,11 @@ Replacements = Mapping[int, JaxprEqn | None]  # by index; None removes the equat
 class Graph:
     """`body(eqn)` is a closed jaxpr to put in an equation's place, or None."""
 
-    def __init__(self, jaxpr: Jaxpr, body: Callable[[JaxprEqn], Any]) -> None:
+    def __init__(
+        self, jaxpr: Jaxpr, body: Callable[[JaxprEqn], Any], consts: Sequence[Any] = ()
+    ) -> None:
         self._jaxpr, self._body = jaxpr, body
+        self.values: dict[Any, Any] = dict(zip(jaxpr.constvars, consts, strict=False))
         self.eqns: list[JaxprEqn] = []
         self._calls: list[tuple[JaxprEqn, range]] = []  # each equation, and those it became
         renamed: dict[Any, Any] = {}
@@ -35,7 +38,7 @@ class Graph:
             self._calls.append((eqn, range(first, len(self.eqns))))
         self.results = [_renamed(atom, renamed) for atom in jaxpr.outvars]
 
-        self.writer = {var: eqn for eqn in self.eqns for var in eqn.outvars}
+        self.written_at = {var: i for i, eqn in enumerate(self.eqns) for var in eqn.outvars}
         # The jaxpr's results count as one more equation.
         self.readers: dict[Any, set[int]] = collections.defaultdict(set)
         for index, atoms in enumerate([*(eqn.invars for eqn in self.eqns), self.results]):
@@ -46,12 +49,16 @@ class Graph:
     def at(self, index: int) -> JaxprEqn | None:
         return self.eqns[index] if index < len(self.eqns) else None
 
+    def writer(self, atom: Any) -> JaxprEqn | None:
+        is_written = isinstance(atom, Var) and atom in self.written_at
+        return self.eqns[self.written_at[atom]] if is_written else None
+
     def constant(self, atom: Any) -> float | None:
         """The one real number that fills it, if that is written in the program."""
         if isinstance(atom, Literal):
             is_number = np.shape(atom.val) == () and not np.iscomplexobj(atom.val)
             return float(atom.val) if is_number else None
-        writer = self.writer.get(atom)
+        writer = self.writer(atom)
         if not writer or writer.primitive.name not in _KEEPS_CONSTANTS:
             return None
         value = self.constant(writer.invars[0])
@@ -84,6 +91,7 @@ class Graph:
             own = [Var(var.aval) for var in jaxpr.constvars]
             self.eqns.append(eqn.replace(outvars=own))
             renamed |= zip(jaxpr.constvars, own, strict=True)
+            self.values |= zip(own, body.consts, strict=True)
         for original in jaxpr.eqns:
             source = original.source_info
             eqn = original.replace(

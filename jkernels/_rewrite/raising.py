@@ -1,6 +1,6 @@
 """Stage 2, raise: reads an equation as a layer of ours, or says why it is left alone.
 
-It may be a call to one of our ops, or a `lax` convolution.
+It may be a call to one of our ops, one of those in spellings.py, or a `lax` convolution.
 `jax.grad` writes the gradients of a convolution as more convolutions: the input's with a dilated
 lhs, and the weights' with batch and channels exchanged. So there are four readings:
 
@@ -21,50 +21,51 @@ from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from jkernels._backends import BACKENDS, xla
-from jkernels._core import Axis, Kernel, Names, choice, lowering, sharding, sum_dtype
+from jkernels._core import Axis, Configuration, choice, lowering, sharding, sum_dtype
 from jkernels._core.op import Problem
 from jkernels._core.primitive import op_p
 from jkernels._ops.conv.passes import Forward
 from jkernels._ops.operands import FLOATS
-
-Order = tuple[int, ...]
-
-
-class Layer(NamedTuple):
-    """`names` are for the operands and then the result.
-
-    So are the `orders` of a `lax` convolution, which transpose its arrays to our layout.
-    """
-
-    op: Forward
-    names: Names
-    channel_axis: int  # of the result
-    groups: int = 1
-    orders: tuple[Order, ...] = ()
-
-    @property
-    def is_mirrored(self) -> bool:
-        """Whether the taps are reversed, and each group's inputs and outputs exchanged."""
-        return self.names[0] == "dy"
+from jkernels._rewrite import spellings
+from jkernels._rewrite.graph import Graph
+from jkernels._rewrite.layer import Layer, Order
 
 
 class Raised(NamedTuple):
     layer: Layer
-    kernel: Kernel | None  # to fuse a tail into; None where XLA fuses for itself
+    problem: Problem
+    configuration: Configuration | None  # to fuse a tail into; None where XLA fuses for itself
 
 
 def is_layer(eqn: JaxprEqn) -> bool:
-    return eqn.primitive in (primitives.conv_general_dilated_p, op_p)
+    return eqn.primitive in (primitives.conv_general_dilated_p, op_p) or bool(spellings.read(eqn))
 
 
 def raised(
     eqn: JaxprEqn, platform: str, implementation: str | None = None, devices: int = 1
 ) -> Raised | Problem | str:
     """Or else the problem, if `lax` runs it best; or why it is not a layer."""
+    if layer := spellings.read(eqn):
+        return between(layer, eqn.invars[0].aval, platform, implementation)
     found = (_own_call if eqn.primitive is op_p else _lax_call)(eqn, platform)
     if isinstance(found, str):
         return found
-    layer, like = found
+    return _chosen(*found, platform, implementation, devices)
+
+
+def between(layer: Layer, x: Any, platform: str, implementation: str | None) -> Raised | str:
+    """An op between the convolutions. It is only ever taken for a CPU kernel that is preferred."""
+    if platform == "cpu" and implementation in (None, "cpu"):
+        found = _chosen(layer, layer.like(x), platform, None, 1)
+        if isinstance(found, Raised) and found.configuration:
+            return found
+    return "XLA is as fast"
+
+
+def _chosen(
+    layer: Layer, like: Any, platform: str, implementation: str | None, devices: int
+) -> Raised | Problem:
+    """`like` is the type of the layer's first operand, in our layout."""
     op = layer.op.replace(implementation=layer.op.implementation or implementation)
     devices = max(devices, like.sharding.mesh.size)
     problem = lowering.describe(op, layer.names[0], like, ("y",), platform, devices)
@@ -73,10 +74,11 @@ def raised(
     best = choice.choose(problem)
     kernel = best.configuration.kernel
     if best.backend != "xla":
-        return Raised(layer._replace(op=op), kernel if layer.names[-1] == "y" else None)
+        is_forward = layer.names[-1] == "y"
+        return Raised(layer._replace(op=op), problem, best.configuration if is_forward else None)
     # On a CPU, JAX's own gradients of a convolution with a dilated lhs are very slow.
     is_better = xla.improves_on_lax(problem, kernel) or (layer.is_mirrored and platform == "cpu")
-    return Raised(layer._replace(op=op), None) if is_better or implementation else problem
+    return Raised(layer._replace(op=op), problem, None) if is_better or implementation else problem
 
 
 def respelled(eqn: JaxprEqn) -> Any:
@@ -115,12 +117,35 @@ def respelled(eqn: JaxprEqn) -> Any:
         )
 
 
+def with_padding(eqn: JaxprEqn, graph: Graph) -> JaxprEqn | None:
+    """A `lax` convolution that itself adds the zeros which are put round its lhs, as in Keras."""
+    pad = graph.writer(eqn.invars[0])
+    if (
+        eqn.primitive is not primitives.conv_general_dilated_p
+        or not pad
+        or pad.primitive.name != "pad"
+    ):
+        return None
+    if eqn.invars[0] is eqn.invars[1]:
+        return None
+    params, amounts = eqn.params, pad.params["padding_config"]
+    first, second, *spatial = (amounts[i] for i in params["dimension_numbers"].lhs_spec)
+    is_plain = all(not jax.export.is_symbolic_dim(n) and n >= 0 for own in amounts for n in own)
+    if not is_plain or any((*first, *second, *(own[2] for own in spatial))):
+        return None
+    if graph.constant(pad.invars[1]) != 0 or any(step > 1 for step in params["lhs_dilation"]):
+        return None
+    pairs = zip(params["padding"], spatial, strict=True)
+    padding = tuple((low + int(own[0]), high + int(own[1])) for (low, high), own in pairs)
+    return eqn.replace(invars=[pad.invars[0], eqn.invars[1]], params=params | {"padding": padding})
+
+
 def _own_call(eqn: JaxprEqn, platform: str) -> tuple[Layer, Any] | str:
     op, names, results = map(eqn.params.__getitem__, ("op", "operands", "results"))
     if not isinstance(op, Forward) or results != ("y",) or op.weight_axes:
         return "it is a derivative, or has a weight batch"
     like: Any = eqn.invars[0].aval
-    return Layer(op, (*names, "y"), like.ndim + op.channel_axis), like
+    return Layer(op, (*names, "y"), like.ndim + op.channel_axis, op.groups("x", like.shape)), like
 
 
 def _lax_call(eqn: JaxprEqn, platform: str) -> tuple[Layer, Any] | str:

@@ -1,8 +1,8 @@
 """The equation that does the work of a layer and its tail."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,41 +10,105 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jkernels._core import Arrays, sharding, sum_dtype
+from jkernels._core import Arrays, Names, primitive, sharding, sum_dtype
 from jkernels._ops.conv import parallel
 from jkernels._ops.conv.passes import Site
 from jkernels._rewrite.fusion import Tail
-from jkernels._rewrite.raising import Layer
+from jkernels._rewrite.layer import Layer
 
 
-def of_layer(layer: Layer, tail: Tail, unfused: str | None) -> JaxprEqn:
-    first, last = (tail.graph.eqns[tail.indices[end]] for end in (0, -1))
-    layer = layer._replace(op=layer.op.replace(epilogue=tail.epilogue, unfused=unfused))
-    steps = tuple((operand.name, operand.arithmetic) for operand in tail.operands)
-    function = functools.partial(jkernels_layer, layer, steps, tail.first, tail.z.aval)
-    return equation(function, [*first.invars, *(o.atom for o in tail.operands)], first, last)
+class Call(NamedTuple):
+    """A layer whose op has its tail's steps."""
+
+    layer: Layer
+    tail: Tail
+    operands: dict[str, Any]  # the layer's own atoms, by name
+    panels: np.ndarray | None = None  # prepared weights, which stand in for w
+    earlier: tuple[int, ...] = ()  # the equations before the tail's that it stands for too
+
+    @property
+    def form(self) -> "Form":
+        steps = tuple((operand.name, operand.arithmetic) for operand in self.tail.operands)
+        names = *self.operands, *["panels"] * (self.panels is not None)
+        return Form(self.layer, names, steps, self.tail.first, self.tail.z.aval)
+
+    @property
+    def inputs(self) -> list[Any]:
+        """In the order of its form's names, and then of its steps."""
+        panels = [] if self.panels is None else [self.panels]
+        return [*self.operands.values(), *panels, *(o.atom for o in self.tail.operands)]
+
+
+class Form(NamedTuple):
+    """What is static in a call."""
+
+    layer: Layer
+    names: Names
+    steps: tuple[tuple[str, str], ...]  # each one's operand and arithmetic
+    own_type: Any  # of the layer's result
+    last_type: Any  # of the tail's
+
+    def arrays(self, inputs: Sequence[Any]) -> Arrays:
+        """The op's operands, but for any that is given as None."""
+        pairs = zip(self.names, inputs, strict=False)
+        layer, given = self.layer, {name: array for name, array in pairs if array is not None}
+        for name, order in zip(layer.names[:-1], layer.orders, strict=False):
+            if name in given:
+                given[name] = given[name].astype(layer.op.weight_dtype).transpose(order)
+        steps = zip(self.steps, inputs[len(self.names) :], strict=True)
+        _add_operands(layer, given, self.own_type, steps)
+        if layer.reshapes:
+            for name in given.keys() - {"panels"}:
+                batch = (-1,) * layer.op.layout(name).batched
+                own = given[name].astype(self.own_type.dtype) if batch else given[name]
+                given[name] = own.reshape(*batch, *layer.op.own_shape(name, layer.groups))
+        return given
+
+    def result(self, found: Array) -> Array:
+        """The tail's, from the op's."""
+        layer, last = self.layer, self.last_type
+        if layer.orders and not layer.reshapes:
+            found = found.transpose(np.argsort(layer.orders[2]).tolist())
+        found = found.astype(self.own_type.dtype)
+        if not last.sharding.mesh.explicit_axes:
+            return found.reshape(last.shape)
+        if found.shape != last.shape:
+            return lax.reshape(found, last.shape, out_sharding=last.sharding)
+        return jax.reshard(found, last.sharding)
+
+
+def of_call(call: Call) -> JaxprEqn:
+    function = functools.partial(jkernels_layer, call.form)
+    return equation(
+        function, call.inputs, call.tail.graph.eqns[call.tail.indices[0]], [call.tail.z]
+    )
 
 
 def equation(
-    function: Callable[..., Array], operands: list[Any], first: JaxprEqn, last: JaxprEqn
+    function: Callable[..., Any], inputs: list[Any], first: JaxprEqn, results: list[Any]
 ) -> JaxprEqn:
-    """A call that stands for the equations from `first` to `last`. It must trace to just one."""
+    """A call that stands for the equations from `first` on. It must trace to just one.
+
+    The inputs are atoms, or NumPy arrays that become its constants.
+    """
+    atoms = [atom for atom in inputs if not isinstance(atom, np.ndarray)]
+
+    def with_constants(*arrays: Array) -> Any:
+        left = iter(arrays)
+        return function(*(a if isinstance(a, np.ndarray) else next(left) for a in inputs))
+
+    traced = function if len(atoms) == len(inputs) else jax.jit(with_constants)
     with first.ctx.manager, jax.disable_jit(False):
-        (eqn,) = jax.make_jaxpr(function)(*(atom.aval for atom in operands)).jaxpr.eqns
-    return eqn.replace(invars=operands, outvars=last.outvars, source_info=first.source_info)
+        (eqn,) = jax.make_jaxpr(traced)(*(atom.aval for atom in atoms)).jaxpr.eqns
+    return eqn.replace(invars=atoms, outvars=results, source_info=first.source_info)
 
 
-@functools.partial(jax.jit, static_argnums=range(4))
-def jkernels_layer(
-    layer: Layer, steps: tuple, own_type: Any, last_type: Any, *arrays: Array
-) -> Array:
-    op, (*names, wanted) = layer.op, layer.names
-    given = dict(zip(names, arrays, strict=False))
-    for name, order in zip(names, layer.orders, strict=False):
-        given[name] = given[name].astype(op.weight_dtype).transpose(order)
-    _add_operands(layer, given, own_type, zip(steps, arrays[len(names) :], strict=True))
-    if not layer.orders:
-        found = op(**given)
+@functools.partial(jax.jit, static_argnums=0)
+def jkernels_layer(form: Form, *inputs: Array) -> Array:
+    layer, given = form.layer, form.arrays(inputs)
+    op, wanted = layer.op, layer.names[-1]
+    if not layer.orders or op.panel:
+        found = primitive.bind(op, ("y",), **given)["y"]
     elif wanted == "y":
         found = parallel.convolve(op, **given)
     elif wanted == "dx":
@@ -54,13 +118,7 @@ def jkernels_layer(
     else:
         found = Site(op).backward(None, given["dy"], given["x"], None, False)["dw"]
         found = _mirrored(layer, found) if layer.is_mirrored else found
-    if layer.orders:
-        found = found.transpose(np.argsort(layer.orders[2]).tolist()).astype(own_type.dtype)
-    if not last_type.sharding.mesh.explicit_axes:
-        return found.reshape(last_type.shape)
-    if found.shape != last_type.shape:
-        return lax.reshape(found, last_type.shape, out_sharding=last_type.sharding)
-    return jax.reshard(found, last_type.sharding)
+    return form.result(found)
 
 
 def _add_operands(layer: Layer, given: Arrays, own_type: Any, operands: Any) -> None:
@@ -70,14 +128,12 @@ def _add_operands(layer: Layer, given: Arrays, own_type: Any, operands: Any) -> 
             array = array.reshape(own_type.shape)
             given[name] = array.transpose(layer.orders[2]) if layer.orders else array
             continue
-        row = sharding.resharded(array).reshape(-1)
+        row = array.squeeze().reshape(-1)  # Squeezing first keeps its sharding.
         row = jnp.broadcast_to(row, own_type.shape[layer.channel_axis])
         if name in given or arithmetic == "div":
             row = row.astype(sum_dtype(own_type.dtype))
         row = 1 / row if arithmetic == "div" else -row if arithmetic == "sub" else row
-        given[name] = (
-            sharding.resharded(given[name]).astype(row.dtype) + row if name in given else row
-        )
+        given[name] = given[name].astype(row.dtype) + row if name in given else row
 
 
 def _mirrored(layer: Layer, w: Array) -> Array:

@@ -8,9 +8,11 @@ from jax import lax
 import jkernels as jk
 from jkernels._backends.cpu.dwconv import NCHW, NCHW_FLAT, NHWC
 from jkernels._backends.cpu.gemm import GEMM
+from jkernels._backends.cpu.igemm import IGEMM, WINOGRAD
 from jkernels._core import choice
 from jkernels._rewrite.explain import entries
-from tests.cases import Case, check_on
+from tests.cases import Case, assert_close, check_on
+from tests.kernels import on_kernels
 from tests.plain import BIAS, W, X, gradient, ours, plain
 
 pytestmark = pytest.mark.host
@@ -37,7 +39,13 @@ def calls_the_library(f, *args):
         (Case((1, 30, 30, 64), (3, 3), layout="channels_first"), NCHW_FLAT),
         (Case((1, 30, 30, 1), (3, 3), stride=2), NCHW),
         (Case((1, 99, 64), (4,), padding="CAUSAL", layout="channels_first"), NCHW),
-        (DENSE, GEMM),
+        (DENSE, IGEMM),
+        (
+            DENSE.but(
+                shape=(1, 2, 2, 2000), kernel=(1, 1), multiplier=2000, layout="channels_first"
+            ),
+            IGEMM,
+        ),
         (DENSE.but(kernel=(1, 1), layout="channels_first"), GEMM),
     ],
     ids=lambda value: getattr(value, "name", str(value)),
@@ -70,10 +78,6 @@ def test_what_the_cpu_kernels_do_not_support(case):
     [
         BASE.but(shape=(2, 9, 9, 3)),
         Case((2, 1, 16), (4,)),
-        DENSE.but(multiplier=3),
-        DENSE.but(shape=(1, 2, 2, 200), multiplier=200),
-        DENSE.but(stride=2, layout="channels_first"),
-        DENSE.but(dilation=60),
     ],
     ids=str,
 )
@@ -95,8 +99,13 @@ def test_what_the_cpu_kernels_run_only_when_named(case):
 def test_every_candidate_is_distinct_and_right(case, platform):
     found = [c.configuration for c in choice.candidates(case.problem(platform)) if c.configuration]
     assert len(set(found)) == len(set(map(str, found))) == len(found) > 1
+    *operands, _ = case.draw()
     for configuration in found:
-        check_on(case, platform, lambda _, own=configuration: own)
+        if configuration.kernel in (IGEMM, WINOGRAD):  # They find no dw.
+            y = on_kernels(case.layer(), platform, lambda _, own=configuration: own)(*operands)
+            assert_close(y, case.expected(*operands))
+        else:
+            check_on(case, platform, lambda _, own=configuration: own)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.host
 class Pool(Op):
     """Each channel's mean over a sequence, with weights."""
 
-    name = "pool"
+    name = "mean"
     length: int
 
     def own_layout(self, name):
@@ -70,7 +70,7 @@ TRANSFORMS = {
 @pytest.fixture(params=["xla", "cpu"])
 def backend(request, monkeypatch):
     if request.param == "cpu":
-        monkeypatch.setitem(cpu.BACKEND.kernels, "pool", lambda problem: [Einsum()])
+        monkeypatch.setitem(cpu.BACKEND.kernels, "mean", lambda problem: [Einsum()])
     return request.param
 
 
@@ -98,7 +98,7 @@ def test_its_kernel_is_chosen_and_explained(backend):
 
 
 def test_a_backend_with_no_kernel_for_it():
-    with pytest.raises(ValueError, match="it has no kernel for a pool"):
+    with pytest.raises(ValueError, match="it has no kernel for a mean"):
         ours(ARGS[0][:1], *ARGS[1:], implementation="cpu")
 
 

@@ -110,7 +110,7 @@ def test_a_mask_reaches_the_loss(keras):
     assert jk.accelerate(model).evaluate(*data, verbose=0) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("name", ["MobileNetV2", "EfficientNetV2B0"])
+@pytest.mark.parametrize("name", ["MobileNetV2", "EfficientNetV2B0", "ResNet50", "Xception"])
 def test_every_normalisation_and_activation_after_a_convolution_is_fused(name, keras):
     with keras.StatelessScope(initialize_variables=False):  # The weights need no values.
         model = getattr(keras.applications, name)(weights=None)

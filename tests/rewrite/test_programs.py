@@ -62,7 +62,7 @@ WRAPPERS = [
 TRANSFORMS = [
     lambda f: f,
     lambda f: jax.grad(lambda *a: sum(jnp.sin(y).mean() for y in f(*a)), (0, 1, 2)),
-    lambda f: lambda *a: jax.jvp(f, a, a),
+    lambda f: lambda *a: jax.jvp(f, a, tuple(map(jnp.cos, a))),
     lambda f: lambda x, *a: jax.vmap(f, (0, None, None))(jnp.stack([x, x / 2]), *a),
     lambda f: lambda x, w, rows: jax.vmap(f, (None, 0, None))(x, jnp.stack([w, -w]), rows),
 ]

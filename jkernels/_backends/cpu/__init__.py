@@ -1,6 +1,6 @@
 """The `cpu` backend: the C++ kernels of csrc/, called through XLA's FFI."""
 
-from jkernels._backends.cpu import choice, library
+from jkernels._backends.cpu import between, block, choice, library
 from jkernels._core import Backend
 from jkernels._core.op import Problem
 
@@ -11,4 +11,14 @@ def _unsupported(problem: Problem) -> str | None:
     return library.load().missing
 
 
-BACKEND = Backend("C++ kernel", "cpu", _unsupported, {"convolution": choice.kernels})
+BACKEND = Backend(
+    "C++ kernel",
+    "cpu",
+    _unsupported,
+    {
+        "convolution": choice.kernels,
+        "block": lambda problem: [block.BLOCK],
+        "pooling": lambda problem: [between.MAX_POOL if problem.op.is_max else between.SUM_POOL],
+        "normalisation": lambda problem: [between.NORM],
+    },
+)

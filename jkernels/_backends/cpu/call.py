@@ -18,12 +18,12 @@ from jkernels._core import Arrays
 def call(
     name: str, handler: str, operands: Arrays, types: Mapping[str, tuple], attributes: dict
 ) -> Arrays:
-    """`types` are the results' shapes and dtypes. An attribute may be a dictionary of scalars."""
-    attributes = attributes | {"buffers": " ".join([*operands, *types])}
-    frozen = tuple(
-        (k, tuple(v.items()) if isinstance(v, dict) else v) for k, v in attributes.items()
-    )
-    parameters = {"handler": handler, "types": tuple(types.values()), "attributes": frozen}
+    """`types` are the results' shapes and dtypes. An attribute may be a dictionary."""
+    parameters = {
+        "handler": handler,
+        "types": tuple(types.values()),
+        "attributes": _frozen(attributes),
+    }
     return dict(zip(types, _primitive(name).bind(*operands.values(), **parameters), strict=True))
 
 
@@ -37,5 +37,12 @@ def _primitive(name: str) -> Primitive:
 
 
 def _lower(ctx: Any, *operands: Any, handler: str, types: Any, attributes: tuple) -> Any:
-    named = {name: dict(value) if isinstance(value, tuple) else value for name, value in attributes}
-    return jax.ffi.ffi_lowering(handler)(ctx, *operands, **named)
+    return jax.ffi.ffi_lowering(handler)(ctx, *operands, **_thawed(attributes))
+
+
+def _frozen(value: Any) -> Any:
+    return tuple((k, _frozen(v)) for k, v in value.items()) if isinstance(value, dict) else value
+
+
+def _thawed(value: Any) -> Any:
+    return {k: _thawed(v) for k, v in value} if isinstance(value, tuple) else value

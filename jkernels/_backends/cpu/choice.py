@@ -4,22 +4,34 @@ from jkernels._backends.convolution import Problem
 from jkernels._backends.cpu import library
 from jkernels._backends.cpu.dwconv import NCHW, NCHW_FLAT, NHWC
 from jkernels._backends.cpu.gemm import GEMM
+from jkernels._backends.cpu.igemm import IGEMM, WINOGRAD
 from jkernels._core import Kernel, round_up
 
 
 def kernels(problem: Problem) -> list[Kernel]:
-    return list(dict.fromkeys([_best(problem), NHWC, NCHW, NCHW_FLAT, GEMM]))
+    return list(dict.fromkeys([_best(problem), NHWC, NCHW, NCHW_FLAT, IGEMM, WINOGRAD, GEMM]))
+
+
+def _gemms(problem: Problem) -> list[Kernel]:
+    op = problem.op
+    # The packed GEMM is channels-last inside. These cost it more to transpose than to multiply.
+    is_scattered = op.is_backward and any(a.stride > 1 for a in op.axes)
+    if op.channels_first and (op.is_pointwise or is_scattered):
+        return [GEMM, IGEMM]
+    return [WINOGRAD] * WINOGRAD.suits(problem) + [IGEMM, GEMM]
 
 
 def _best(problem: Problem) -> Kernel:
-    op, lanes = problem.op, library.load().lanes
+    op, lanes = problem.op, library.load().best.lanes
     inputs, outputs = op.in_per_group, op.out_per_group
     is_dense = problem.groups == 1 or (op.is_pointwise and op.channels_first)
     is_wide = max(inputs, outputs) > (1 if is_dense else 8)
     # A dwconv kernel only has to permute a vector that holds whole groups.
     fits_vectors = inputs == outputs and lanes % inputs == 0 and not op.is_pointwise
-    if is_wide and (is_dense or not fits_vectors) and not GEMM.unsupported(problem):
-        return GEMM
+    if is_wide and (is_dense or not fits_vectors):
+        able = [kernel for kernel in _gemms(problem) if not kernel.unsupported(problem)]
+        if able:
+            return next((kernel for kernel in able if not kernel.not_preferred(problem)), able[0])
     is_mostly_padding = any(a.extent > 4 * a.size + 64 for a in op.axes)
     if is_wide or is_mostly_padding or NCHW.unsupported(problem):
         return NHWC

@@ -3,13 +3,13 @@
 from typing import Any
 
 from jkernels._backends.convolution import Problem
-from jkernels._backends.cpu.convolution import NativeKernel, is_nchw
+from jkernels._backends.cpu.convolution import ConvolutionKernel, is_nchw
 
 MAX_NCHW_STRIDE = 8
 MAX_FLAT_WIDTH = 2048  # Its blocks are whole rows.
 
 
-class Dwconv(NativeKernel):
+class Dwconv(ConvolutionKernel):
     def not_preferred(self, problem: Problem) -> str | None:
         if problem.groups == 1 and not problem.op.is_depthwise:
             return "its GEMM cannot take so wide a window"

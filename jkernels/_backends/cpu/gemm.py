@@ -3,12 +3,12 @@
 import math
 
 from jkernels._backends.convolution import Problem
-from jkernels._backends.cpu.convolution import NativeKernel
+from jkernels._backends.cpu.convolution import ConvolutionKernel
 
 MAX_WINDOW = 2**13  # the pixels that it stages for one output
 
 
-class Gemm(NativeKernel):
+class Gemm(ConvolutionKernel):
     name = "gemm"
 
     def unsupported(self, problem: Problem) -> str | None:
@@ -24,8 +24,9 @@ class Gemm(NativeKernel):
         inputs, outputs = op.in_per_group, op.out_per_group
         weights = inputs * outputs * math.prod(op.kernel)
         is_strided = op.channels_first and op.axes[-1].stride > 1
+        most = (2**21 if op.channels_first else 2**17) if op.is_pointwise else 2**18
         limits = {
-            "so many weights overflow its caches": weights > (2**21 if op.is_pointwise else 2**18),
+            "so many weights overflow its caches": weights > most,
             "under 8 outputs do not fill its vectors": outputs < 8 and inputs >= 16,
             "XLA gathers so many strided planes faster": is_strided and inputs >= 16,
         }

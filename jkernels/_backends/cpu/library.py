@@ -5,6 +5,7 @@ import functools
 import importlib.metadata
 import itertools
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,19 +16,27 @@ import jaxlib
 TYPES = (jnp.float32, jnp.bfloat16, jnp.float16)  # in the order of Type in csrc/runtime/problem.h
 
 _FILE = "jkernels/_backends/cpu/libjkernels.so"
-_HANDLERS = ("jkernels_forward", "jkernels_backward")
+_HANDLERS = ("jkernels_forward", "jkernels_backward", "jkernels_block")
+
+
+class Isa(ctypes.Structure):
+    """The start of Microkernels in csrc/ukernels/microkernels.h. The numbers count floats."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        *((n, ctypes.c_int64) for n in ("lanes", "tile", "panel")),
+    )
 
 
 class Library(NamedTuple):
     """The instruction sets that can run here, the fastest first; or why there are none."""
 
-    isas: tuple[str, ...] = ()
+    isas: Mapping[str, Isa] = {}
     missing: str | None = None
 
     @property
-    def lanes(self) -> int:
-        """The floats in the fastest one's vectors."""
-        return {"avx512": 16, "avx2": 8}.get(self.isas[0], 4)
+    def best(self) -> Isa:
+        return next(iter(self.isas.values()))
 
 
 @functools.cache
@@ -56,10 +65,10 @@ def load() -> Library:
         )
     for name in _HANDLERS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
-    name_of = library.jkernels_isa
-    name_of.restype, name_of.argtypes = ctypes.c_char_p, [ctypes.c_size_t]
-    names = itertools.takewhile(bool, map(name_of, itertools.count()))
-    return Library(tuple(name.decode() for name in names))
+    find = library.jkernels_isa
+    find.restype, find.argtypes = ctypes.POINTER(Isa), [ctypes.c_size_t]
+    isas = (isa.contents for isa in itertools.takewhile(bool, map(find, itertools.count())))
+    return Library({isa.name.decode(): isa for isa in isas})
 
 
 def _release(version: str) -> list[int]:

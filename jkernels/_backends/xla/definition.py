@@ -17,7 +17,11 @@ class Definition(Kernel):
             for name, array in arrays.items()
             if name not in op.epilogue.operands
         }
-        found = jax.vmap(op.definition)(**own)
+        if problem.weight_batch == 1:
+            found = op.definition(**{name: array[0] for name, array in own.items()})
+            found = {name: array[None] for name, array in found.items()}
+        else:
+            found = jax.vmap(op.definition)(**own)
         if "y" in found:
             found |= op.finish(op.epilogue, found["y"], arrays, problem.results, problem.dtype)
         return {name: found[name].astype(problem.result_dtype(name)) for name in problem.results}

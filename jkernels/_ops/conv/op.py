@@ -1,13 +1,15 @@
 """The convolution op: its geometry, its arrays and its definition."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from jkernels._core import Arrays, Axis
+from jkernels._core import Arrays, Axis, cdiv
 from jkernels._core.op import Layout, Op, Problem
 
 Precision = tuple[lax.Precision, lax.Precision] | None
@@ -84,6 +86,10 @@ class Convolution(Op):
         if name == "w":
             sizes = self.arrange(self.kernel, self.out_per_group, self.in_per_group)
             return Layout(sizes, -len(sizes) if self.channels_first else -1, batched=False)
+        if name == "panels":
+            depth = math.prod(self.kernel) * self.in_per_group
+            sizes = cdiv(self.out_per_group, self.panel), depth, self.panel
+            return Layout(sizes, None, batched=False)
         spatial = [a.size if name == "x" else a.out_size for a in self.axes]
         if name == "segment_positions":
             return Layout(self.arrange(spatial, 1), None)
@@ -106,6 +112,21 @@ class Convolution(Op):
             precision=self.lax_precision,
         )
         return {"y": y}
+
+    def prepared(self, w: np.ndarray, panel: int) -> tuple[Self, np.ndarray]:
+        """The op that takes "panels" in place of this ungrouped w, and those."""
+        w = np.moveaxis(w, (0, 1), (-1, -2)) if self.channels_first else w
+        w = w.astype(np.float32, copy=False).reshape(-1, self.out_per_group)
+        w = np.pad(w, [(0, 0), (0, spare)]) if (spare := -self.out_per_group % panel) else w
+        return self.replace(panel=panel), w.reshape(len(w), -1, panel).swapaxes(0, 1).copy()
+
+    def unprepared(self, arrays: Arrays) -> tuple[Self, Arrays]:
+        arrays = dict(arrays)
+        w = arrays.pop("panels").swapaxes(-3, -2)
+        w = w.reshape(*w.shape[:-3], *self.kernel, self.in_per_group, -1)[..., : self.out_per_group]
+        if self.channels_first:
+            w = jnp.moveaxis(w, (-1, -2), (-2 - self.rank, -1 - self.rank))
+        return self.replace(panel=0), arrays | {"w": w.astype(self.weight_dtype)}
 
     def crop(self, x: Array) -> tuple[Array, list[tuple[int, int]]]:
         """Applies the negative amounts of padding, and returns the padding that is left to do.

@@ -97,6 +97,14 @@ class Forward(Convolution, WithDerivatives):
         return primitive.bind(self, ("y",), **arrays)["y"]
 
     def jvp(self, results: Names, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+        if self.panel:
+
+            def unprepared(arrays: Arrays) -> Arrays:
+                op, arrays = self.unprepared(arrays)
+                return primitive.bind(op, results, **arrays)
+
+            return autodiff.partial_jvp(unprepared, primals, tangents)
+
         # One saved array serves for binary steps and then a nonlinearity. But the tangent of a
         # scale needs the sums before it, and that of the derivative needs its argument.
         steps = self.epilogue.steps
@@ -138,6 +146,9 @@ class Forward(Convolution, WithDerivatives):
             raise TypeError(
                 "a convolution can be transposed in x or in w, and only without activation or clamp"
             )
+        if self.panel:
+            op, known = self.unprepared(known)
+            return op.transpose(known, unknown, cotangents)
         x, w = (known["x"] if "w" in unknown else None), (known["w"] if "x" in unknown else None)
         site = Site(self, segment_positions=known.get("segment_positions"))
         found = site.backward(None, cotangents["y"], x, w, "bias" in unknown)

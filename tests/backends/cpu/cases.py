@@ -169,4 +169,6 @@ def random_layers(seed, count):
 
 
 def kernels_for(problem):
-    return [kernel for kernel in choice.kernels(problem) if not kernel.unsupported(problem)]
+    """Those that also find dw. The others have their cases in inference.py."""
+    both = problem.replace(results=("y", "dw"))
+    return [kernel for kernel in choice.kernels(problem) if not kernel.unsupported(both)]

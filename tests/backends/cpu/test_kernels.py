@@ -11,10 +11,9 @@ import numpy as np
 import pytest
 
 import jkernels as jk
-from jkernels._backends.cpu import convolution, library
+from jkernels._backends.cpu import library
 from jkernels._backends.cpu.dwconv import NHWC
 from jkernels._core import activations
-from jkernels._core.kernel import Configuration
 from tests.backends.cpu.cases import EDGES, LARGE, kernels_for, random_layers
 from tests.cases import SHARED, Case, assert_close, check, check_on
 from tests.kernels import fixed, on_kernels
@@ -26,7 +25,7 @@ FIRST = {"layout": "channels_first"}
 
 def each_way(case):
     """What forces each kernel in each instruction set."""
-    isas = library.load().isas
+    isas = tuple(library.load().isas)
     assert isas[-1:] == ("portable",), library.load().missing
     return [fixed(*way) for way in itertools.product(kernels_for(case.problem("cpu")), isas)]
 
@@ -67,7 +66,7 @@ def test_each_gradient_alone(case, wanted):
         ](dy)
 
     for kernel in kernels_for(case.problem("cpu")):
-        (found,) = on_kernels(gradient, "cpu", fixed(kernel, library.load().isas[0]))(
+        (found,) = on_kernels(gradient, "cpu", fixed(kernel, library.load().best.name.decode()))(
             operands[wanted]
         )
         assert_close(found, case.expected_gradients(*operands, dy)[wanted])
@@ -181,8 +180,7 @@ def call_the_handler(changes):
     (x, w, bias, _), problem = SHARED[0].draw(), SHARED[0].problem("cpu")
     operands = {"x": x, "w": w, "bias": bias}
     operands |= {name: a for name, a in changes.items() if isinstance(a, np.ndarray)}
-    attributes = convolution.attributes(problem, Configuration(NHWC, "portable"))
-    attributes["buffers"] = " ".join([*operands, "y"])
+    attributes = NHWC.attributes(problem, "portable", [*operands, "y"])
     for path in changes.keys() - operands.keys():
         (*outer, name), value = path.split("."), changes[path]
         own = attributes[outer[0]] if outer else attributes
@@ -213,6 +211,9 @@ def test_the_handler_runs_a_call_that_is_unchanged():
         ({"kernel": "dwconv_nchw"}, "does not support this shape"),
         ({"kernel": "dwconv_nchw_flat"}, "does not support this shape"),
         ({"kernel": "gemm", "width.stride": 2**19}, "does not support this shape"),
+        ({"kernel": "winograd", "width.stride": 2}, "does not support this shape"),
+        ({"kernel": "norm"}, "buffers do not match"),
+        ({"kernel": "max_pool"}, "does not support this shape"),
         ({"epilogue.activation": "mish"}, "unknown activation"),
         ({"width.stride": 0}, "out of range"),
         ({"width.low": 2**62}, "out of range"),

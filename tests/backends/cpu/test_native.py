@@ -12,9 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jkernels._backends.cpu import convolution, library
+from jkernels._backends.cpu import library
 from jkernels._core.kernel import Configuration
 from jkernels._ops.conv.passes import Backward
+from tests.backends.cpu import inference
 from tests.backends.cpu.cases import EDGES, LARGE, PACKED, kernels_for, random_layers
 from tests.cases import GENERAL, SHARED, assert_close, assert_matches_reference
 from tests.epilogues import Fused
@@ -33,22 +34,22 @@ def build(folder, *definitions):
     return folder / "driver"
 
 
-def encode(problem, kernel, arrays):
+def lines(attributes, prefix=""):
+    for name, value in attributes.items():
+        if isinstance(value, dict):
+            yield from lines(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name} {float(value) if isinstance(value, np.float32) else value}\n"
+
+
+def encode(problem, kernel, arrays, isa="portable"):
     """A call as native/driver.cc reads it, and the types of its results."""
-    lines = [f"handler jkernels_{problem.op.step}"]
-    for name, value in convolution.attributes(problem, Configuration(kernel, "any")).items():
-        fields = (
-            {f"{name}.{k}": v for k, v in value.items()}
-            if isinstance(value, dict)
-            else {name: value}
-        )
-        lines += [
-            f"{key} {float(v)!r}" if isinstance(v, np.float32) else f"{key} {v}"
-            for key, v in fields.items()
-        ]
-    parts = ["\n".join([*lines, "end 0\n"]).encode()]
-    results = {n: np.empty(problem.shape(n)[1:], problem.result_dtype(n)) for n in problem.results}
-    for buffers in (kernel.buffers(problem, arrays), results):
+    handler, operands, types, attributes = kernel.request(
+        problem, Configuration(kernel, isa), arrays
+    )
+    parts = ["".join(lines({"handler": handler, **attributes, "end": 0})).encode()]
+    results = {name: np.empty(*own) for name, own in types.items()}
+    for buffers in (operands, results):
         for name, array in buffers.items():
             kind = (*library.TYPES, np.int32).index(array.dtype)
             is_sent = buffers is not results and name != "saved"
@@ -118,20 +119,54 @@ def check_isas(driver, isas, cases, other_threads=()):
     assert not any(output.read() for output in outputs)
 
 
+def check_inference(driver, isas, cases, other_threads=()):
+    """Prepared weights depend on the width of the panels."""
+    for panel in {library.load().isas[isa].panel for isa in isas}:
+        own = [isa for isa in isas if library.load().isas[isa].panel == panel]
+        trials = [case.trial(panel) for case in cases]
+        calls = [encode(t.problem, t.kernel, flat(t), own[0]) for t in trials]
+        given = b"".join(call[0] for call in calls)
+        for isa in own:
+            output = run([*driver, isa, "5"], given)
+            for threads in other_threads * (isa == isas[0]):
+                assert output == run([*driver, isa, threads], given), "the threads changed a result"
+            output = io.BytesIO(output)
+            for case, trial, (_, results) in zip(cases, trials, calls, strict=True):
+                try:
+                    trial.check(decode(output, results))
+                except AssertionError as error:
+                    error.add_note(f"{isa}: {case!r}")
+                    raise
+
+
+def flat(trial):
+    problem = trial.problem
+    return {name: array.reshape(problem.shape(name)) for name, array in trial.arrays.items()}
+
+
+def use_isas_of(driver, monkeypatch):
+    """Returns their names."""
+    rows = map(bytes.split, run(driver).splitlines())
+    isas = {name.decode(): library.Isa(name, 8, panel=int(panel)) for name, panel in rows}
+    monkeypatch.setattr(library, "load", lambda: library.Library(isas))
+    return [*isas]
+
+
 def test_under_address_sanitizer(tmp_path, monkeypatch):
     # Fresh scratch is all NaN, so that a result which depends on it shows.
     monkeypatch.setenv("ASAN_OPTIONS", "max_malloc_fill_size=100000000:malloc_fill_byte=255")
     # Checks by call compile three times as fast as checks in line.
     flags = "-O1 -fsanitize=address --param=asan-instrumentation-with-call-threshold=0"
     driver = build(tmp_path, "-DCMAKE_BUILD_TYPE=None", f"-DCMAKE_CXX_FLAGS={flags}")
-    names = run([driver]).decode().split()
+    names = use_isas_of([driver], monkeypatch)
     assert {"portable", "wide"} <= set(names)
     check_isas([driver], names, SHARED + GENERAL + EDGES + PACKED + random_layers(3, 60))
     check_isas([driver], names[:1], LARGE, other_threads=["1"])
+    check_inference([driver], names, inference.ALL, other_threads=("1", "2"))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="an Arm processor runs NEON itself")
-def test_neon_under_qemu(tmp_path, require):
+def test_neon_under_qemu(tmp_path, require, monkeypatch):
     compiler, qemu = shutil.which("aarch64-linux-gnu-g++"), shutil.which("qemu-aarch64")
     require(compiler and qemu, "g++-aarch64-linux-gnu and qemu-user")
     driver = build(
@@ -141,5 +176,6 @@ def test_neon_under_qemu(tmp_path, require):
         f"-DCMAKE_CXX_COMPILER={compiler}",
         "-DCMAKE_EXE_LINKER_FLAGS=-static",
     )
-    assert run([qemu, driver]).split()[0] == b"neon"
+    assert use_isas_of([qemu, driver], monkeypatch)[0] == "neon"
     check_isas([qemu, driver], ["neon"], SHARED + EDGES + PACKED + random_layers(4, 40))
+    check_inference([qemu, driver], ["neon"], inference.ALL[::5])

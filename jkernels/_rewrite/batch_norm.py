@@ -37,8 +37,8 @@ def replacements(tail: Tail, claimed: Container[int]) -> dict[int, JaxprEqn | No
         indices = own.indices[len(tail.indices) :]
         steps = tuple(graph.eqns[index].primitive.name for index in indices)
         if steps[:2] in (("sub", "mul"), ("sub", "div")):
-            function, ends = functools.partial(_normalised, steps), (indices[0], indices[-1])
-            new = replacement.equation(function, [z, *operands], *(graph.eqns[i] for i in ends))
+            function = functools.partial(_normalised, steps)
+            new = replacement.equation(function, [z, *operands], graph.eqns[indices[0]], [own.z])
             return dict.fromkeys(indices) | {indices[-1]: new}
     return {}
 

@@ -1,0 +1,127 @@
+// A problem's source and target as channels-last float32, whatever their type and layout.
+#pragma once
+
+#include "runtime/transposer.h"
+#include "runtime/workspace.h"
+
+namespace jk {
+
+// One group's channels. They are read in place if they can be, and otherwise a box is staged.
+class Source {
+ public:
+  static bool IsStaged(const Problem& p) {
+    return !IsPlain(p.source) || p.channels_first || p.gate;
+  }
+
+  // A vector's worth may be read past the end of a staged box.
+  Source(const Problem& p, const Microkernels& uk, Workspace& workspace, bool is_staged)
+      : p_(p), uk_(uk), is_staged_(is_staged), stage_(workspace.Next()) {}
+
+  void Fetch(Range images, Box box, Index group) {
+    const Sizes sizes = Along(p_.axes, &Axis::source);
+    const Index inputs = p_.source_per_group, all = SourceChannels(p_), pixels = Volume(sizes);
+    if (!is_staged_) {
+      data_ = static_cast<const float*>(p_.source.data), origin_ = group * inputs;
+      return SetSteps(sizes, all);
+    }
+    for (int i = 0; i < 3; ++i) box[i] = box[i].Within({0, sizes[i]});
+    SetSteps(SizesOf(box), inputs);
+    float* const stage = stage_.Get(images.size() * steps_[0] + uk_.lanes);
+    data_ = stage, origin_ = 0;
+    origin_ = -Offset(images.first, box[0].first, box[1].first, box[2].first);
+    for (Index image = images.first; image < images.end; ++image) {
+      ForEachContiguous(box, sizes, [&](Index pixel, Index own, Index count) {
+        float* const to = stage + (image - images.first) * steps_[0] + own * inputs;
+        const Rows rows = {(image * pixels + pixel) * all + group * inputs, count, inputs, all};
+        if (p_.channels_first) {
+          if (!transposer_) transposer_.emplace(uk_);
+          const Index at = (image * all + group * inputs) * pixels + pixel;
+          transposer_->Read(p_.source, {at, inputs, count, pixels}, to, inputs);
+        } else if (p_.gate) {
+          uk_.read_scaled(p_.source, rows, p_.gate + image * all + group * inputs, to, inputs);
+        } else {
+          uk_.read(p_.source, inputs == all ? Rows{rows.at, 1, count * all, 0} : rows, to, inputs);
+        }
+      });
+    }
+  }
+
+  const float* At(Index image, Index z, Index y, Index x) const {
+    return data_ + Offset(image, z, y, x);
+  }
+  Index pixel_step() const { return steps_[3]; }
+
+ private:
+  void SetSteps(const Sizes& s, Index pixel) {
+    steps_ = {Volume(s) * pixel, s[1] * s[2] * pixel, s[2] * pixel, pixel};
+  }
+  Index Offset(Index image, Index z, Index y, Index x) const {
+    return origin_ + image * steps_[0] + z * steps_[1] + y * steps_[2] + x * steps_[3];
+  }
+
+  const Problem& p_;
+  const Microkernels& uk_;
+  const bool is_staged_;
+  Reusable& stage_;
+  std::optional<Transposer> transposer_;
+  const float* data_;
+  Index origin_;
+  std::array<Index, 4> steps_;
+};
+
+// A microkernel stores its results in a target that `is_direct`. For any other it stores them in
+// scratch, and Write applies the rest of the epilogue.
+class Target {
+ public:
+  Target(const Problem& p, const Microkernels& uk) : p_(p), uk_(uk) {}
+
+  bool is_direct() const {
+    const Output& o = p_.target;
+    return o.type == Type::kF32 && !o.activation.index && !o.derivative && !p_.channels_first &&
+           p_.target_per_group % uk_.lanes == 0;
+  }
+
+  // The clamp that is left to the microkernel.
+  Clamp clamp() const {
+    return is_direct() || (p_.channels_first && IsPlain(p_.target)) ? p_.target.clamp : Clamp();
+  }
+
+  // Pixels are counted through the batch, and lie `step` apart.
+  void Write(const float* from, Index pitch, Index first, Index count, Index step, Range channels) {
+    const Index all = TargetChannels(p_), pixels = TargetPixels(p_);
+    if (!p_.channels_first) {
+      const Rows rows = {first * all + channels.first, count, channels.size(), step * all};
+      const bool is_flat = rows.step == rows.count && pitch == all;
+      return uk_.write(from, pitch, p_.target, is_flat ? Rows{rows.at, 1, count * all, 0} : rows);
+    }
+    if (step > 1) return Scatter(from, pitch, first, count, step, channels);
+    if (!transposer_) transposer_.emplace(uk_);
+    for (Index own; count > 0; first += own, count -= own, from += own * pitch) {
+      own = min(count, pixels - first % pixels);
+      const Index at = (first / pixels * all + channels.first) * pixels + first % pixels;
+      transposer_->Write(from, pitch, p_.target, {at, channels.size(), own, pixels});
+    }
+  }
+
+ private:
+  // Part of one row of a transposed layer's phase, channels-first. That has no epilogue.
+  void Scatter(const float* from, Index pitch, Index first, Index count, Index step,
+               Range channels) {
+    const Index pixels = TargetPixels(p_);
+    Index at = (first / pixels * TargetChannels(p_) + channels.first) * pixels + first % pixels;
+    for (Index c = 0; c < channels.size(); ++c, at += pixels) {
+      if (IsPlain(p_.target)) {
+        float* const to = static_cast<float*>(p_.target.data) + at;
+        for (Index i = 0; i < count; ++i) to[i * step] = from[i * pitch + c];
+      } else {
+        uk_.write(from + c, pitch, p_.target, {at, count, 1, step});
+      }
+    }
+  }
+
+  const Problem& p_;
+  const Microkernels& uk_;
+  std::optional<Transposer> transposer_;
+};
+
+}  // namespace jk

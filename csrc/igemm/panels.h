@@ -1,0 +1,114 @@
+// Weights as the packed GEMM reads them: panels of a few vectors of output channels, each with one
+// row for every tap and input. Prepared weights are so already, and others are packed in chunks.
+#pragma once
+
+#include "runtime/transposer.h"
+#include "runtime/workspace.h"
+
+namespace jk {
+
+// Part of the summed axis: the same part of each of some segments. A segment is one tap's inputs,
+// or those of a row of taps.
+struct Chunk {
+  const Index* starts;  // each segment's first row in the weights
+  Range segments, depth;
+
+  Index rows() const { return segments.size() * depth.size(); }
+  Index first_row() const { return starts[segments.first] + depth.first; }
+};
+
+// Some of one group's output channels. They start a panel.
+struct Slice {
+  Index weight_index, group;
+  Range columns;
+
+  bool operator==(const Slice& s) const {
+    return weight_index == s.weight_index && group == s.group && columns.first == s.columns.first &&
+           columns.end == s.columns.end;
+  }
+  Index channel(const Problem& p) const { return group * p.target_per_group + columns.first; }
+};
+
+class Panels {
+ public:
+  Panels(const Problem& p, const Microkernels& uk, Workspace& workspace)
+      : p_(p), uk_(uk), depth_(Taps(p) * p.source_per_group), transposed_(workspace.Next()) {}
+
+  // Where a slice's weights are, if they are prepared or channels-last.
+  struct Place {
+    Index at, row_step, panel_step;
+  };
+  Place Find(const Slice& s) const {
+    if (p_.is_prepared) return {s.columns.first * depth_, uk_.panel, depth_ * uk_.panel};
+    return {s.weight_index * Weights(p_) + s.channel(p_), TargetChannels(p_), uk_.panel};
+  }
+
+  // The panels lie chunk.rows() rows apart.
+  void Pack(const Slice& s, const Chunk& chunk, float* to) {
+    const Index panel_step = chunk.rows() * uk_.panel, rows = chunk.depth.size();
+    if (p_.channels_first) return PackChannelsFirst(s, chunk, to);
+    const Place place = Find(s);
+    for (Index i = chunk.segments.first; i < chunk.segments.end; ++i, to += rows * uk_.panel) {
+      const Index at = place.at + (chunk.starts[i] + chunk.depth.first) * place.row_step;
+      uk_.pack(p_.stored_weights, {at, rows, s.columns.size(), place.row_step}, to, panel_step);
+    }
+  }
+
+  // Points a GEMM to a chunk of a slice: where it was prepared, or else to `packed`.
+  void Supply(const Slice& s, const Chunk& chunk, float* packed, bool is_packed, IgemmArgs& args) {
+    args.b = packed, args.b_panel = chunk.rows() * uk_.panel;
+    if (chunk.rows() && p_.is_prepared) {
+      const Place place = Find(s);
+      args.b = p_.weights + place.at + chunk.first_row() * uk_.panel,
+      args.b_panel = place.panel_step;
+    } else if (chunk.rows() && !is_packed) {
+      Pack(s, chunk, packed);
+    }
+  }
+
+  // Fetches so many adjacent rows of each panel.
+  Lookahead Ahead(const Slice& s, Index first_row, Index rows) const {
+    if (p_.channels_first && !p_.is_prepared) return {};
+    const Place place = Find(s);
+    const Index bytes = Bytes(p_.stored_weights.type);
+    return {reinterpret_cast<std::uintptr_t>(p_.stored_weights.data) +
+                (place.at + first_row * place.row_step) * bytes,
+            CeilDiv(s.columns.size(), uk_.panel), place.panel_step * bytes, rows,
+            place.row_step * bytes};
+  }
+
+ private:
+  // The weights are [output, input, tap]. A panel's inputs are transposed with all their taps.
+  void PackChannelsFirst(const Slice& s, const Chunk& chunk, float* to) {
+    const Index inputs = p_.source_per_group, taps = Taps(p_), panel = uk_.panel;
+    const bool has_whole_taps = chunk.depth.end > inputs;
+    const Range own = has_whole_taps ? Range{0, inputs} : chunk.depth;
+    float* const transposed = transposed_.Get(own.size() * taps * panel);
+    if (!transposer_) transposer_.emplace(uk_);
+    for (Index n = 0; n < s.columns.size(); n += panel) {
+      const Index count = min(panel, s.columns.size() - n), whole = RoundUp(count, uk_.lanes);
+      if (count < whole) Zero(transposed, own.size() * taps * panel);
+      const Index at = s.weight_index * Weights(p_) + (s.channel(p_) + n) * depth_;
+      transposer_->Read(p_.stored_weights,
+                        {at + own.first * taps, count, own.size() * taps, depth_}, transposed,
+                        panel);
+      for (Index i = chunk.segments.first; i < chunk.segments.end; ++i) {
+        for (Index k = chunk.depth.first, rows; k < chunk.depth.end;
+             k += rows, to += rows * panel) {
+          const Index row = chunk.starts[i] + k, input = row % inputs;
+          rows = min(inputs - input, chunk.depth.end - k);
+          const Index from = ((input - own.first) * taps + row / inputs) * panel;
+          uk_.read({transposed}, {from, rows, whole, taps * panel}, to, panel);
+        }
+      }
+    }
+  }
+
+  const Problem& p_;
+  const Microkernels& uk_;
+  const Index depth_;
+  Reusable& transposed_;
+  std::optional<Transposer> transposer_;
+};
+
+}  // namespace jk

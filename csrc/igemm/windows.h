@@ -1,0 +1,116 @@
+// The left operand of the packed GEMM: a table of pointers to each target's segments of the source.
+//
+// A transposed layer is one GEMM for each phase of its stride, with only the taps that reach that
+// phase. So no inserted zero is multiplied, and nor is a tap that only ever reads padding.
+#pragma once
+
+#include <vector>
+
+#include "igemm/arrays.h"
+#include "igemm/grid.h"
+#include "igemm/panels.h"
+
+namespace jk {
+
+// The targets that are `first` plus multiples of the input dilation, and their segments.
+struct Phase {
+  Grid grid;
+  Sizes first;
+  Index merged;                // taps in a segment
+  std::vector<Sizes> sources;  // that each segment starts at, for the first target
+  std::vector<Index> starts;   // as in Chunk
+
+  static Sizes Counts(const Problem& p) {
+    const auto count = [&](int i) { return min(p.axes[i].input_dilation, p.axes[i].target); };
+    return {count(0), count(1), count(2)};
+  }
+
+  Phase(const Problem& p, Index number) : grid{p.batch, {}} {
+    const Axis& row = p.axes[2];
+    // A segment of few channels would cost more to start than to multiply.
+    const bool is_contiguous = row.dilation == 1 && row.input_dilation == 1 && p.groups == 1;
+    merged = is_contiguous && p.source_per_group < 32 && row.taps <= row.source ? row.taps : 1;
+    const Sizes counts = Counts(p);
+    std::vector<std::pair<Index, Index>> taps[3];
+    for (int i = 2; i >= 0; number /= counts[i--]) {
+      const Axis& a = p.axes[i];
+      first[i] = number % counts[i];
+      grid.sizes[i] = CeilDiv(a.target - first[i], a.input_dilation);
+      ForEachTap(a, first[i], [&](Index k, Index source) {
+        const bool is_real = source < a.source && source + (grid.sizes[i] - 1) * a.stride >= 0;
+        if (i == 2 && merged > 1 ? k == 0 : is_real) taps[i].emplace_back(k, source);
+      });
+    }
+    for (const auto& [i, z] : taps[0]) {
+      for (const auto& [j, y] : taps[1]) {
+        for (const auto& [k, x] : taps[2]) {
+          sources.push_back({z, y, x});
+          starts.push_back(((i * p.axes[1].taps + j) * row.taps + k) * p.source_per_group);
+        }
+      }
+    }
+  }
+};
+
+class Windows {
+ public:
+  Windows(const Problem& p, const Microkernels& uk, Workspace& workspace)
+      : p_(p),
+        source_(p, uk, workspace, Source::IsStaged(p)),
+        table_(workspace.Next()),
+        borders_(workspace.Next()) {}
+
+  // Returns the table, [segment][target of the block].
+  const float* const* List(const Phase& phase, Range block, Index first_image, Index group) {
+    const Index segments = phase.sources.size(), depth = phase.merged * p_.source_per_group;
+    if (segments == 0) return nullptr;
+    auto [images, box] = phase.grid.Bounds(block);
+    for (int i = 0; i < 3; ++i) {
+      const Index stride = p_.axes[i].stride, width = i == 2 ? phase.merged : 1;
+      box[i] = {box[i].first * stride + phase.sources.front()[i],
+                (box[i].end - 1) * stride + phase.sources.back()[i] + width};
+    }
+    source_.Fetch({first_image + images.first, first_image + images.end}, box, group);
+
+    // The zeros come first, and then a copy of each segment that is partly in the padding.
+    const Axis& a = p_.axes[2];
+    const Index copies = min(block.size(), 2 * CeilDiv(phase.merged - 1, a.stride) *
+                                               (block.size() / phase.grid.sizes[2] + 2));
+    float* const zeros = borders_.Get((1 + copies * segments) * depth);
+    float* copy = zeros;
+    bool has_zeros = false;
+    const float** const table = table_.Get<const float*>(segments * block.size());
+    phase.grid.ForEachRun(block, [&](const Grid::Run& r) {
+      for (Index s = 0; s < segments; ++s) {
+        const Index z = r.z * p_.axes[0].stride + phase.sources[s][0];
+        const Index y = r.y * p_.axes[1].stride + phase.sources[s][1];
+        const bool is_real = z >= 0 && z < p_.axes[0].source && y >= 0 && y < p_.axes[1].source;
+        const Index stride = a.stride, last = is_real ? a.source - phase.merged : -1;
+        const Index pitch = source_.pixel_step();
+        const float* const row = is_real ? source_.At(first_image + r.image, z, y, 0) : nullptr;
+        const float **to = table + s * block.size() + r.offset, **const end = to + r.x.size();
+        for (Index x = r.x.first * stride + phase.sources[s][2]; to < end; ++to, x += stride) {
+          for (; x >= 0 && x <= last && to < end; x += stride) *to++ = row + x * pitch;
+          if (to == end) break;
+          if (const Range real = Range{x, x + phase.merged}.Within({0, a.source});
+              is_real && real.size()) {
+            Zero(copy += depth, depth), *to = copy;
+            std::copy_n(row + real.first * pitch, real.size() * pitch,
+                        copy + (real.first - x) * pitch);
+          } else {
+            *to = zeros, has_zeros = true;
+          }
+        }
+      }
+    });
+    if (has_zeros) Zero(zeros, depth);
+    return table;
+  }
+
+ private:
+  const Problem& p_;
+  Source source_;
+  Reusable &table_, &borders_;
+};
+
+}  // namespace jk

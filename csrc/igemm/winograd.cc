@@ -1,0 +1,253 @@
+// The Winograd kernel, F(4x4, 3x3): a quarter of the products, as 36 GEMMs between transforms.
+//
+// A task transforms a block of tiles, and takes them through a slice of the output channels. The
+// weights are transformed as they are needed: that costs about as much as two more tiles, and
+// less than reading four times as many from memory. An image in which any sum is not finite is
+// done again by the direct product, so a NaN or an infinity reaches only its own windows.
+#include "igemm/arrays.h"
+#include "igemm/grid.h"
+#include "igemm/panels.h"
+#include "runtime/kernels.h"
+
+namespace jk {
+namespace {
+
+constexpr Index kPlanes = 36;
+
+struct WinogradPlan {
+  const Problem& p;
+  const Microkernels& uk;
+  const Grid grid;
+  const bool is_staged;
+  Index threads, panels, slices, tasks;
+  Index chunk;  // of the inputs
+  Index pass;   // the columns whose sums are held at once
+  bool keeps_weights;
+  Blocks blocks;
+  mutable std::vector<std::atomic<bool>> is_spoilt;  // of each image
+
+  WinogradPlan(const Problem& p, const Microkernels& uk, const Pool& pool)
+      : p(p),
+        uk(uk),
+        grid{p.batch, {1, CeilDiv(p.axes[1].target, 4), CeilDiv(p.axes[2].target, 4)}},
+        is_staged(Source::IsStaged(p) || p.source_per_group % uk.lanes),
+        threads(UsefulThreads(pool, Work(p) / 3)),
+        panels(CeilDiv(p.target_per_group, uk.panel)),
+        blocks(grid, 1, false),
+        is_spoilt(p.weight_batch * p.batch) {
+    const Index inputs = p.source_per_group, tiles = grid.count();
+    const Index others = p.weight_batch * p.groups, shares = CeilDiv(threads, others);
+    // Few weights are transformed once, and then a block may be small enough for the first-level
+    // cache. Otherwise a chunk's weights and a block's sums share the second.
+    keeps_weights = inputs * panels * uk.panel <= 4096 && tiles >= 48 * shares;
+    chunk = RoundUp(EvenPart(inputs, keeps_weights ? 256 : uk.panel > 16 ? 32 : 64), uk.lanes);
+    pass = keeps_weights ? 64 : uk.panel;
+    Index wanted = CeilDiv(tiles, keeps_weights ? 12 : 54);
+    if (wanted >= shares) wanted = RoundUp(wanted, shares);
+    blocks = Blocks(grid, min(wanted, tiles), is_staged);
+    // A thread transforms a block only once, however many of its slices it takes.
+    slices = keeps_weights || threads == 1 ? 1 : panels;
+    tasks = others * blocks.count() * slices;
+  }
+};
+
+class WinogradWorker {
+ public:
+  WinogradWorker(const WinogradPlan& plan, Workspace& workspace)
+      : plan_(plan),
+        p_(plan.p),
+        uk_(plan.uk),
+        source_(p_, uk_, workspace, plan.is_staged),
+        panels_(p_, uk_, workspace),
+        target_(p_, uk_),
+        chunks_(CeilDiv(p_.source_per_group, plan.chunk)),
+        inputs_(workspace.Next()),
+        table_(workspace.Next()),
+        packed_(workspace.Next()),
+        weights_(workspace.Next()),
+        sums_(workspace.Next()),
+        strip_(workspace.Next()),
+        zeros_(workspace.Next().Get(chunks_ * plan.chunk)) {
+    Zero(zeros_, chunks_ * plan.chunk);
+  }
+
+  void Run(Index task) {
+    const Index block = task / plan_.slices, group = block / plan_.blocks.count();
+    Slice slice = {group / p_.groups, group % p_.groups, {}};
+    block_ = plan_.blocks[block % plan_.blocks.count()],
+    first_image_ = slice.weight_index * p_.batch;
+    if (block != transformed_block_) TransformInputs(slice.group), transformed_block_ = block;
+
+    const Range panels = Range{0, plan_.panels}.Share(task % plan_.slices, plan_.slices);
+    const Index end = min(panels.end * uk_.panel, p_.target_per_group);
+    for (Index first = panels.first * uk_.panel; first < end; first += plan_.pass) {
+      slice.columns = {first, min(first + plan_.pass, end)};
+      Multiply(slice, plan_.keeps_weights && group == kept_group_);
+      TransformOutputs(slice);
+    }
+    kept_group_ = group;
+  }
+
+ private:
+  // Planes are padded apart, so that they miss each other's cache sets.
+  static Index Padded(Index floats) { return RoundUp(floats, 32) + 16; }
+
+  Range ChunkOf(Index number) const {
+    return Range{0, p_.source_per_group}.Part(number, plan_.chunk);
+  }
+
+  // To [chunk][plane][tile][input].
+  void TransformInputs(Index group) {
+    const Axis &h = p_.axes[1], &w = p_.axes[2];
+    auto [images, box] = plan_.grid.Bounds(block_);
+    for (int i : {1, 2}) box[i] = Reads(p_.axes[i], {4 * box[i].first, 4 * box[i].end});
+    source_.Fetch({first_image_ + images.first, first_image_ + images.end}, box, group);
+    input_plane_ = Padded(block_.size() * plan_.chunk);
+    float* const inputs = inputs_.Get(chunks_ * kPlanes * input_plane_);
+    const float** const rows = table_.Get<const float*>(block_.size());
+    rows_ = rows;
+    plan_.grid.ForEachRun(block_, [&](const Grid::Run& r) {
+      for (Index tile = r.x.first; tile < r.x.end; ++tile) {
+        // A tile that overhangs the target reads nothing that only its overhang would.
+        const Index top = 4 * r.y - h.pad, left = 4 * tile - w.pad, pitch = source_.pixel_step();
+        const Range ys = Range{top, top + 6}.Within(RealReads(h, {0, h.target}));
+        const Range xs = Range{left, left + 6}.Within(RealReads(w, {0, w.target}));
+        const float* pixels[kPlanes];
+        if (ys.size() * xs.size() < kPlanes) std::fill_n(pixels, kPlanes, zeros_);
+        for (Index y = ys.first; y < ys.end; ++y) {
+          const float* const row = source_.At(first_image_ + r.image, 0, y, 0);
+          for (Index x = xs.first; x < xs.end; ++x)
+            pixels[(y - top) * 6 + x - left] = row + x * pitch;
+        }
+        const Index own = r.offset + tile - r.x.first;
+        float* const to = inputs + own * plan_.chunk;
+        rows[own] = to;
+        for (Index n = 0; n < chunks_; ++n) {
+          uk_.winograd_input(pixels, ChunkOf(n).first, ChunkOf(n).size(),
+                             to + n * kPlanes * input_plane_, input_plane_);
+        }
+      }
+    });
+  }
+
+  // To [plane][panel][input][column].
+  void TransformWeights(const Slice& slice, Range inputs, float* to, Index plane) {
+    const Index all = p_.source_per_group, rows = inputs.size(), columns = slice.columns.size();
+    Panels::Place place = panels_.Find(slice);
+    const float* w = static_cast<const float*>(p_.stored_weights.data) + place.at +
+                     inputs.first * place.row_step;
+    Index tap_step = all * place.row_step;
+    const bool is_plain =
+        !p_.channels_first && IsPlain(p_.stored_weights) && columns % uk_.lanes == 0;
+    if (!p_.is_prepared && !is_plain) {
+      Index starts[9];
+      for (Index tap = 0; tap < 9; ++tap) starts[tap] = tap * all;
+      float* const packed = packed_.Get(9 * rows * RoundUp(columns, uk_.panel));
+      panels_.Pack(slice, {starts, {0, 9}, inputs}, packed);
+      w = packed, tap_step = rows * uk_.panel, place = {0, uk_.panel, 9 * tap_step};
+    }
+    for (Index n = 0; n < columns; n += uk_.panel, w += place.panel_step, to += rows * uk_.panel) {
+      uk_.winograd_weights(
+          {w, tap_step, place.row_step, rows, min(uk_.panel, columns - n), to, plane});
+    }
+  }
+
+  // To [plane][tile][column].
+  void Multiply(const Slice& slice, bool has_weights) {
+    const Index columns = RoundUp(slice.columns.size(), uk_.lanes);
+    const Index plane = Padded(plan_.chunk * min(plan_.pass, plan_.panels * uk_.panel));
+    const Index passes = CeilDiv(p_.target_per_group, plan_.pass);
+    float* const kept =
+        weights_.Get(kPlanes * plane * (plan_.keeps_weights ? passes * chunks_ : 1));
+    sum_plane_ = Padded(block_.size() * columns);
+    float* const sums = sums_.Get(kPlanes * sum_plane_);
+    for (Index n = 0; n < chunks_; ++n) {
+      const Range inputs = ChunkOf(n), later = ChunkOf((n + 1) % chunks_);
+      float* const weights = kept + plan_.keeps_weights *
+                                        (slice.columns.first / plan_.pass * chunks_ + n) * kPlanes *
+                                        plane;
+      if (!has_weights) TransformWeights(slice, inputs, weights, plane);
+
+      Slice next = slice;
+      if (n + 1 == chunks_) next.columns = {slice.columns.end, slice.columns.end + uk_.panel};
+      Lookahead lookahead;
+      IgemmArgs args = {rows_,
+                        0,
+                        1,
+                        0,
+                        inputs.size(),
+                        nullptr,
+                        inputs.size() * uk_.panel,
+                        nullptr,
+                        columns,
+                        block_.size(),
+                        columns,
+                        n > 0};
+      args.lookahead = &lookahead;
+      for (Index i = 0; i < kPlanes; ++i) {
+        if (!has_weights && i % 4 == 0) {
+          lookahead = panels_.Ahead(next, i / 4 * p_.source_per_group + later.first, later.size());
+        }
+        args.offset = (n * kPlanes + i) * input_plane_;
+        args.b = weights + i * plane, args.c = sums + i * sum_plane_;
+        uk_.igemm(args);
+      }
+    }
+  }
+
+  void TransformOutputs(const Slice& slice) {
+    const Index height = p_.axes[1].target, width = p_.axes[2].target, all = TargetChannels(p_);
+    const Index columns = RoundUp(slice.columns.size(), uk_.lanes), first = slice.channel(p_);
+    const Index channel = slice.weight_index * all + first;
+    const float* const sums = sums_.Get(kPlanes * sum_plane_);
+    const bool is_direct = target_.is_direct();
+    float* const strip = is_direct ? nullptr : strip_.Get(16 * block_.size() * columns);
+    WinogradOutputArgs args = {nullptr, sum_plane_, columns};
+    args.bias = p_.bias ? p_.bias + channel : nullptr,
+    args.affine = FromChannel(p_.affine, channel);
+    args.clamp = target_.clamp(), args.pixel_step = is_direct ? all : columns;
+    plan_.grid.ForEachRun(block_, [&](const Grid::Run& r) {
+      const Index image = first_image_ + r.image, count = min(4 * r.x.end, width) - 4 * r.x.first;
+      const Index pixel = (image * height + 4 * r.y) * width + 4 * r.x.first;
+      args.row_step = (is_direct ? width : count) * args.pixel_step;
+      args.height = min<Index>(height - 4 * r.y, 4);
+      for (Index x = 0; x < count; x += 4) {
+        const Index at = (pixel + x) * all + first;
+        args.sums = sums + (r.offset + x / 4) * columns, args.width = min<Index>(count - x, 4);
+        args.to = is_direct ? static_cast<float*>(p_.target.data) + at : strip + x * columns;
+        if (is_direct && p_.target.residual)
+          args.residual = static_cast<const float*>(p_.target.residual) + at;
+        if (!uk_.winograd_output(args)) plan_.is_spoilt[image] = true;
+      }
+      for (Index y = 0; y < args.height && !is_direct; ++y) {
+        target_.Write(strip + y * args.row_step, columns, pixel + y * width, count, 1,
+                      {first, first + slice.columns.size()});
+      }
+    });
+  }
+
+  const WinogradPlan& plan_;
+  const Problem& p_;
+  const Microkernels& uk_;
+  Source source_;
+  Panels panels_;
+  Target target_;
+  const Index chunks_;
+  Reusable &inputs_, &table_, &packed_, &weights_, &sums_, &strip_;
+  float* const zeros_;
+  Index transformed_block_ = -1, kept_group_ = -1, first_image_, input_plane_, sum_plane_;
+  Range block_;
+  const float* const* rows_;
+};
+
+}  // namespace
+
+void RunWinograd(const Problem& p, const Microkernels& uk, const Pool& pool) {
+  const WinogradPlan plan(p, uk, pool);
+  RunWorkers<WinogradWorker>(pool, plan);
+  for (Index image = 0; image < p.weight_batch * p.batch; ++image) {
+    if (plan.is_spoilt[image]) RunIgemm(OneImage(p, image), uk, pool);
+  }
+}
+
+}  // namespace jk

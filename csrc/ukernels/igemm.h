@@ -1,0 +1,149 @@
+// The packed GEMM microkernel: tiles of up to six rows by one panel, whose sums stay in registers.
+//
+// Each step loads a row of the panel and broadcasts a column of a. A tile's rows of a stay in the
+// first-level cache while the panels stream past, so the multiply-add units bound its speed.
+#pragma once
+
+#include "ukernels/transfer.h"
+
+namespace jk::JK_ISA {
+
+constexpr int kPanelVectors = JK_REGISTERS / 8, kTileRows = 6;
+constexpr Index kPanel = kPanelVectors * kLanes;
+
+template <int kRows, int kVectors>
+JK_INLINE void IgemmTile(const IgemmArgs& p, Index row, Index column, const float* panel,
+                         Index at) {
+  Vec sums[kRows][kVectors];
+  const auto for_each_sum = [&](auto* array, auto use) JK_LAMBDA {
+    array += at;
+    JK_UNROLL for (int r = 0; r < kRows; ++r, array += p.c_row) {
+      Opaque(array);
+      JK_UNROLL for (int v = 0; v < kVectors; ++v) use(array + v * kLanes, sums[r][v]);
+    }
+  };
+  if (p.accumulates) {
+    for_each_sum(p.c, [](const float* c, Vec& sum) JK_LAMBDA { sum = Load(c); });
+  } else {
+    JK_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Vec bias = p.bias ? Load(p.bias + column + v * kLanes) : Vec{};
+      JK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = bias;
+    }
+  }
+
+  // Four steps fetch one row of a panel that comes later.
+  constexpr Index kRowBytes = kPanel * sizeof(float);
+  std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(panel);
+  Index ahead_step = 0;
+  if (Lookahead* const next = p.lookahead; next && next->runs > 0) {
+    ahead = next->first + next->done * next->step, ahead_step = next->step;
+    next->done += p.segments * (p.depth / 4);
+    if (next->done >= next->rows) next->first += next->run_step, next->done = 0, --next->runs;
+  }
+
+  const float* const* table = p.a + row;
+  for (Index left = p.segments; left > 0; --left, table += p.a_segment) {
+    const float* a[kRows];
+    JK_UNROLL for (int r = 0; r < kRows; ++r) a[r] = table[r] + p.offset + p.depth;
+    const auto step = [&](Index k) JK_LAMBDA {
+      Vec b[kVectors];
+      JK_UNROLL for (int v = 0; v < kVectors; ++v) b[v] = Load(panel + v * kLanes);
+      panel += kPanel;
+      JK_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Vec from_a = Splat(a[r][k]);
+        JK_UNROLL for (int v = 0; v < kVectors; ++v) AddProduct(sums[r][v], from_a, b[v]);
+      }
+    };
+    Index k = -p.depth;
+    for (; k <= -4; k += 4, ahead += ahead_step) {
+      Opaque(k), Opaque(panel);
+      JK_UNROLL for (Index line = 0; line < kRowBytes; line += kLineBytes) {
+        __builtin_prefetch(reinterpret_cast<void*>(ahead + line), 0, 2);
+      }
+      JK_UNROLL for (int i = 0; i < 4; ++i) step(k + i);
+    }
+    for (; k < 0; ++k) Opaque(k), step(k);
+  }
+
+  for (Index i = 0, pair = column; i < p.affine.count; ++i, pair += p.affine.step) {
+    JK_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Vec scale = Load(p.affine.scale + pair + v * kLanes);
+      const Vec shift = Load(p.affine.shift + pair + v * kLanes);
+      JK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = sums[r][v] * scale + shift;
+    }
+  }
+  if (p.residual) {
+    for_each_sum(p.residual, [](const float* from, Vec& sum) JK_LAMBDA { sum += Load(from); });
+  }
+  const auto bound = [&](float limit, auto apply) JK_LAMBDA {
+    if (limit != limit) return;
+    JK_UNROLL for (int r = 0; r < kRows; ++r) {
+      JK_UNROLL for (Vec& sum : sums[r]) sum = apply(sum, Splat(limit));
+    }
+  };
+  bound(p.clamp.low, [](Vec sum, Vec low) JK_LAMBDA { return AtLeast(sum, low); });
+  bound(p.clamp.high, [](Vec sum, Vec high) JK_LAMBDA { return AtMost(sum, high); });
+  for_each_sum(p.c, [](float* to, Vec sum) JK_LAMBDA { Store(to, sum); });
+}
+
+// The last panel of a band, if it is not whole.
+template <int kRows, int kVectors = kPanelVectors - 1>
+__attribute__((noinline)) void NarrowTile(const IgemmArgs& p, Index row, Index column,
+                                          const float* panel, Index at) {
+  if constexpr (kVectors > 1) {
+    if (p.columns - column < kVectors * kLanes) {
+      return NarrowTile<kRows, kVectors - 1>(p, row, column, panel, at);
+    }
+  }
+  IgemmTile<kRows, kVectors>(p, row, column, panel, at);
+}
+
+// So many bands of `rows` rows each, across all the panels.
+template <int kRows = kTileRows>
+__attribute__((noinline)) void IgemmBands(const IgemmArgs& p, Index row, Index rows, Index bands) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return IgemmBands<kRows - 1>(p, row, rows, bands);
+  }
+  for (; bands > 0; --bands, row += kRows) {
+    const float* panel = p.b;
+    Index column = 0, at = row * p.c_row;
+    for (; column + kPanel <= p.columns; column += kPanel, panel += p.b_panel, at += kPanel) {
+      IgemmTile<kRows, kPanelVectors>(p, row, column, panel, at);
+    }
+    if (column < p.columns) NarrowTile<kRows>(p, row, column, panel, at);
+  }
+}
+
+// The rows are cut into even bands, so that none is thin.
+void Igemm(const IgemmArgs& p) {
+  const std::uint32_t rows = p.rows, bands = (rows + kTileRows - 1) / kTileRows;
+  const Index few = rows / bands, taller = rows % bands;
+  if (taller) IgemmBands(p, 0, few + 1, taller);
+  IgemmBands(p, taller * (few + 1), few, bands - taller);
+}
+
+void Pack(const Input& from, const Rows& r, float* to, Index panel_step) {
+  const Index whole = r.count / kPanel * kPanel;
+  WithType(from.type, [&](auto type) JK_LAMBDA {
+    constexpr Type kType = decltype(type)::value;
+    constexpr Index kBytes = kType == Type::kF32 ? 4 : 2;
+    // Rows are short and far apart, so the hardware is slow to find each.
+    const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(from.data) + 6 * r.step * kBytes;
+    for (Index row = 0, at = r.at; row < r.rows; ++row, at += r.step) {
+      float* own = to + row * kPanel;
+      for (Index c = 0; c < whole; c += kPanel, own += panel_step) {
+        JK_UNROLL for (Index i = 0; i < kPanel; i += kLanes) {
+          if (i * kBytes % kLineBytes == 0) {
+            __builtin_prefetch(reinterpret_cast<void*>(ahead + (at + c + i) * kBytes));
+          }
+          Store(own + i, LoadAs<kType>(from.data, at + c + i, kLanes));
+        }
+      }
+      ForEachVector(r.count - whole, [&](Index c, Index lanes) JK_LAMBDA {
+        Store(own + c, LoadAs<kType>(from.data, at + whole + c, lanes));
+      });
+    }
+  });
+}
+
+}  // namespace jk::JK_ISA

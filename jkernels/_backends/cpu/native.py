@@ -1,0 +1,114 @@
+"""A kernel of the library, and its call as csrc/ffi/call.h describes it."""
+
+import abc
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jkernels._backends.cpu import library
+from jkernels._backends.cpu.call import call
+from jkernels._core import Activation, Arrays, Axis, Configuration, Epilogue, Kernel
+from jkernels._core.op import Problem
+
+MAX_STEP = 2**20  # of a stride or dilation
+
+
+class Geometry(NamedTuple):
+    axes: Sequence[Axis]
+    in_per_group: int = 1
+    out_per_group: int = 1
+    channels_first: bool = False
+    epsilon: float = 0
+
+
+class Request(NamedTuple):
+    handler: str
+    operands: Arrays
+    types: dict[str, tuple]  # each result's shape and dtype
+    attributes: dict[str, Any]
+
+
+class LibraryKernel(Kernel):
+    @abc.abstractmethod
+    def request(self, problem: Problem, configuration: Configuration, arrays: Arrays) -> Request:
+        """The custom call."""
+
+    def configurations(self, problem: Problem) -> Iterable[Configuration]:
+        return [Configuration(self, isa) for isa in library.load().isas]
+
+    def run(self, problem: Problem, configuration: Configuration, arrays: Arrays) -> Arrays:
+        return call(problem.op.label(problem), *self.request(problem, configuration, arrays))
+
+
+class LayerKernel(LibraryKernel):
+    """It runs one layer. Its name is the one that the library knows it by."""
+
+    @abc.abstractmethod
+    def geometry(self, problem: Problem) -> Geometry: ...
+
+    def unsupported(self, problem: Problem) -> str | None:
+        if any(max(a.stride, a.dilation) > MAX_STEP for a in self.geometry(problem).axes):
+            return f"it takes only strides and dilations up to {MAX_STEP}"
+        return None
+
+    def fused_steps(self, epilogue: Epilogue) -> int:
+        affines = ("scale", "shift") * len(epilogue.affines())
+        return epilogue.matching(("bias", *affines, "residual", "activation", "clamp"))
+
+    def request(self, problem: Problem, configuration: Configuration, arrays: Arrays) -> Request:
+        operands, types = self.buffers(problem, arrays), result_types(problem)
+        attributes = self.attributes(problem, configuration.isa, [*operands, *types])
+        handler = "jkernels_backward" if "dy" in operands else "jkernels_forward"
+        return Request(handler, operands, types, attributes)
+
+    def buffers(self, problem: Problem, arrays: Arrays) -> Arrays:
+        """The operands as the handler takes them."""
+        given = dict(arrays)
+        if pairs := problem.op.epilogue.affines():
+            shifts = [given.pop(b) if b else jnp.full_like(given[a], -0.0) for a, b in pairs]
+            for name, rows in (("scale", [given.pop(a) for a, _ in pairs]), ("shift", shifts)):
+                given[name] = jnp.concatenate([row.astype(jnp.float32) for row in rows])
+        if "residual" in given:
+            given["residual"] = given["residual"].astype(problem.dtype)
+        return {n: a.astype(jnp.float32) if a.dtype == jnp.float64 else a for n, a in given.items()}
+
+    def attributes(self, problem: Problem, isa: str | None, buffers: list[str]) -> dict[str, Any]:
+        own, nonlinearity = self.geometry(problem), problem.op.epilogue.nonlinearity
+        activation, clamp = nonlinearity.activation or Activation("identity"), nonlinearity.clamp
+
+        def integers(source: Any, *names: str) -> dict[str, Any]:
+            return {name: np.int64(getattr(source, name)) for name in names}
+
+        axes = zip(
+            ("depth", "height", "width"), (Axis(1, 1), Axis(1, 1), *own.axes)[-3:], strict=True
+        )
+        return {
+            "kernel": self.name,
+            "isa": isa,
+            "buffers": " ".join(buffers),
+            "channels_first": own.channels_first,
+            "epsilon": np.float32(own.epsilon),
+            **integers(problem, "weight_batch", "batch", "groups"),
+            **integers(own, "in_per_group", "out_per_group"),
+            **integers(problem.op, "panel"),
+            **{
+                n: integers(a, "size", "out_size", "taps", "stride", "dilation", "low")
+                for n, a in axes
+            },
+            "epilogue": {
+                "activation": activation.name,
+                "alpha": np.float32(activation.alpha or 0),
+                "low": np.float32(math.nan if clamp.low == -math.inf else clamp.low),
+                "high": np.float32(math.nan if clamp.high == math.inf else clamp.high),
+                "saves_output": nonlinearity.saves_output(problem.dtype),
+            },
+        }
+
+
+def result_types(problem: Problem) -> dict[str, tuple]:
+    """With the shapes that the caller ends up with: XLA copies one that is reshaped and updated."""
+    single = problem.weight_batch == 1
+    return {n: (problem.shape(n)[single:], problem.result_dtype(n)) for n in problem.results}

@@ -1,0 +1,39 @@
+"""The pooling op, which `accelerate` makes of `lax.reduce_window`."""
+
+import dataclasses
+from typing import ClassVar
+
+import numpy as np
+from jax import Array, lax
+
+from jkernels._core import Arrays, Axis
+from jkernels._core.op import Layout, Op, Problem
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool(Op):
+    """The maximum or the sum of each window, channels-last. Each channel is a group."""
+
+    name: ClassVar = "pooling"
+
+    axes: tuple[Axis, ...]
+    is_max: bool
+
+    def own_layout(self, name: str) -> Layout:
+        return Layout((*(a.size if name == "x" else a.out_size for a in self.axes), 1), -1)
+
+    def definition(self, **operands: Array) -> Arrays:
+        axes = Axis(1, 1), *self.axes, Axis(1, 1)
+        y = lax.reduce_window(
+            operands["x"],
+            *((-np.inf, lax.max) if self.is_max else (0.0, lax.add)),
+            window_dimensions=[a.taps for a in axes],
+            window_strides=[a.stride for a in axes],
+            padding=[(a.low, a.high) for a in axes],
+            window_dilation=[a.dilation for a in axes],
+        )
+        return {"y": y}
+
+    def title(self, problem: Problem) -> str:
+        window = "x".join(str(axis.taps) for axis in self.axes)
+        return f"{'max' if self.is_max else 'sum'} {super().title(problem)}, window {window}"

@@ -1,0 +1,214 @@
+"""The values that follow from an array x, as polynomials in x, its moments and other arrays.
+
+Libraries write a normalisation in many ways, which are all one polynomial. Only operations that
+keep the row-major order of the elements are followed. So where a symbol's elements lie in a value
+is told by a *mask*: the runs of that order along which it varies, or is repeated.
+"""
+
+import collections
+import itertools
+import math
+import operator
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import Literal
+
+from jkernels._rewrite import spellings
+from jkernels._rewrite.graph import Graph
+
+Mask = tuple[tuple[int, bool], ...]  # each run's length, and whether the symbol varies along it
+Terms = dict[frozenset, float]  # a coefficient for each set of symbols with their powers
+
+X, MEAN, MEAN_SQUARE, FACTOR = "x", "mean", "mean square", "1 / sqrt(variance + epsilon)"
+
+_MAX_TERMS = 6
+_SAME_ORDER = ("reshape", "squeeze", "copy", "convert_element_type")
+_ON_NUMBERS: dict[str, Any] = {"sub": operator.sub, "gt": operator.gt, "max": max}
+
+
+class Formula(NamedTuple):
+    terms: Terms
+    masks: dict[Hashable, Mask]
+
+
+def mask(runs: Iterable[tuple[int, bool]]) -> Mask:
+    groups = itertools.groupby((run for run in runs if run[0] > 1), lambda run: run[1])
+    return tuple((math.prod(length for length, _ in own), varies) for varies, own in groups)
+
+
+def term(*symbols: Hashable) -> frozenset:
+    return frozenset(collections.Counter(symbols).items())
+
+
+def keeps_order(eqn: Any) -> bool:
+    """Whether its result has the same numbers in the same order."""
+    name = eqn.primitive.name
+    if name not in _SAME_ORDER or (name == "reshape" and eqn.params["dimensions"]):
+        return False
+    before, after = (own[0].aval.dtype for own in (eqn.invars, eqn.outvars))
+    return before == after or (before in (jnp.bfloat16, jnp.float16) and after == jnp.float32)
+
+
+class Formulas:
+    def __init__(self, graph: Graph, x: Any) -> None:
+        self.graph, self.known = graph, {x: _symbol(X, x.aval.size)}
+        self.groups: Mask | None = None  # of the moments, in x
+        self.epsilon: float | None = None
+
+    def follow(self, eqn: Any) -> Formula | None:
+        """That of an equation's result, which is then known."""
+        is_plain = len(eqn.outvars) == 1 and spellings.is_plain(eqn.outvars[0].aval)
+        found = self._applied(eqn, eqn.outvars[0].aval) if is_plain else None
+        if not found or len(found.terms) > _MAX_TERMS:
+            return None
+        self.known[eqn.outvars[0]] = found
+        return found
+
+    def _applied(self, eqn: Any, result: Any) -> Formula | None:
+        name, params, shape = eqn.primitive.name, eqn.params, eqn.invars[0].aval.shape
+        if keeps_order(eqn):
+            return self._of(eqn.invars[0])
+        if name == "broadcast_in_dim" and sorted(axes := params["broadcast_dimensions"]) == [*axes]:
+            padded = [shape[axes.index(i)] if i in axes else 1 for i in range(result.ndim)]
+            return _broadcast(self._of(eqn.invars[0]), padded, result.shape)
+        if name == "reduce_sum":
+            return self._summed(self._of(eqn.invars[0]), shape, params["axes"])
+        if name == "select_n" and (case := self._number(eqn.invars[0])) is not None:
+            return self._of(eqn.invars[1 + int(case)])
+        return self._arithmetic(eqn, result) if name in _ARITHMETIC else None
+
+    def _arithmetic(self, eqn: Any, result: Any) -> Formula | None:
+        name, given, masks = eqn.primitive.name, [], dict[Hashable, Mask]()
+        for atom in eqn.invars:
+            own = _broadcast(self._of(atom), atom.aval.shape or (1,) * result.ndim, result.shape)
+            if not own or any(masks.setdefault(*pair) != pair[1] for pair in own.masks.items()):
+                return None
+            given.append(own.terms)
+        if name in ("sqrt", "rsqrt"):
+            masks[FACTOR] = masks.get(MEAN, ())
+            is_aligned = masks[FACTOR] == masks.get(MEAN_SQUARE)
+            terms = self._root(given[0], 1 if name == "rsqrt" else -1) if is_aligned else None
+        elif name == "integer_pow" and eqn.params["y"] != 2:
+            return None
+        else:
+            terms = _ARITHMETIC[name](*given)
+        return _formula(terms, masks) if terms else None
+
+    def _root(self, terms: Terms, power: int) -> Terms | None:
+        rest, epsilon = {own: c for own, c in terms.items() if own}, terms.get(term(), 0)
+        if not _is_variance(rest) or epsilon <= 0 or self.epsilon not in (None, epsilon):
+            return None
+        self.epsilon = epsilon
+        return {frozenset([(FACTOR, power)]): 1}
+
+    def _summed(
+        self, formula: Formula, shape: Sequence[int], axes: Sequence[int]
+    ) -> Formula | None:
+        """The moments that it holds must be those of the same groups."""
+        groups = mask((size, axis not in axes) for axis, size in enumerate(shape))
+        count, masks = math.prod(shape[axis] for axis in axes), dict(formula.masks)
+        is_whole = masks.pop(X, None) == mask([(math.prod(shape), True)])
+        if not is_whole or self.groups not in (None, groups):
+            return None
+        if masks.keys() - {MEAN} or masks.get(MEAN, groups) != groups:
+            return None
+        self.groups, terms = groups, Terms()
+        for own, coefficient in formula.terms.items():
+            if (power := dict(own).get(X, 0)) > 2:
+                return None
+            moment = term(*([], [MEAN], [MEAN_SQUARE])[power])
+            terms = _plus(terms, _times({own - {(X, power)}: coefficient * count}, {moment: 1}))
+        whole = mask([(math.prod(shape) // count, True)])
+        return _formula(terms, {MEAN: whole, MEAN_SQUARE: whole})
+
+    def _of(self, atom: Any) -> Formula:
+        """An array that does not follow from x is its own symbol."""
+        if (number := self._number(atom)) is not None:
+            return Formula({term(): number} if number else {}, {})
+        symbol = object() if isinstance(atom, Literal) else atom
+        return self.known.get(symbol) or _symbol(symbol, atom.aval.size)
+
+    def _number(self, atom: Any) -> float | None:
+        """`jnp.var` finds its divisor as the program runs."""
+        if (number := self.graph.constant(atom)) is not None or isinstance(atom, Literal):
+            return number
+        writer = self.graph.writer(atom)
+        if writer and writer.primitive.name == "broadcast_in_dim":
+            return self._number(writer.invars[0])
+        if not writer or writer.primitive.name not in _ON_NUMBERS or atom.aval.shape:
+            return None
+        numbers = list[Any](map(self._number, writer.invars))
+        return None if None in numbers else float(_ON_NUMBERS[writer.primitive.name](*numbers))
+
+
+def are_equal(a: Terms, b: Terms) -> bool:
+    return a.keys() == b.keys() and all(math.isclose(a[own], b[own], rel_tol=2e-7) for own in a)
+
+
+def _is_variance(terms: Terms) -> bool:
+    return are_equal(terms, {term(MEAN_SQUARE): 1, term(MEAN, MEAN): -1})
+
+
+def _symbol(symbol: Hashable, size: int) -> Formula:
+    return Formula({term(symbol): 1}, {symbol: mask([(size, True)])})
+
+
+def _formula(terms: Terms, masks: dict[Hashable, Mask]) -> Formula:
+    return Formula(terms, {symbol: masks[symbol] for own in terms for symbol, _ in own})
+
+
+def _scaled(terms: Terms, factor: float) -> Terms:
+    return {own: coefficient * factor for own, coefficient in terms.items()}
+
+
+def _plus(a: Terms, b: Terms) -> Terms:
+    return {own: total for own in a | b if (total := a.get(own, 0) + b.get(own, 0))}
+
+
+def _times(a: Terms, b: Terms) -> Terms:
+    found: Terms = {}
+    for (left, p), (right, q) in itertools.product(a.items(), b.items()):
+        powers = _plus(dict(left), dict(right))
+        found = _plus(found, {frozenset(powers.items()): p * q})
+    return found
+
+
+def _divided(a: Terms, b: Terms) -> Terms | None:
+    if len(b) != 1 or any(symbol != FACTOR for own in b for symbol, _ in own):
+        return None
+    return _times(a, {frozenset((s, -power) for s, power in own): 1 / c for own, c in b.items()})
+
+
+def _maximum(a: Terms, b: Terms) -> Terms | None:
+    """A variance is kept from rounding to below 0."""
+    return (a or b) if not (a and b) and _is_variance(a or b) else None
+
+
+_ARITHMETIC: dict[str, Any] = {
+    "add": _plus,
+    "sub": lambda a, b: _plus(a, _scaled(b, -1)),
+    "neg": lambda a: _scaled(a, -1),
+    "mul": _times,
+    "div": _divided,
+    "max": _maximum,
+    **dict.fromkeys(("square", "integer_pow"), lambda a: _times(a, a)),
+    **dict.fromkeys(("sqrt", "rsqrt")),
+}
+
+
+def _broadcast(formula: Formula, shape: Sequence[int], wanted: Sequence[int]) -> Formula | None:
+    masks = {}
+    for symbol, own in formula.masks.items():
+        left, runs = list(own), []
+        for size, new in zip(shape, wanted, strict=True):
+            runs.append((new // size, False))
+            while size > 1:
+                length, varies = left.pop(0)
+                if size % length and length % size:
+                    return None
+                runs.append((part := min(size, length), varies))
+                left[:0], size = [(length // part, varies)] * (length > part), size // part
+        masks[symbol] = mask(runs)
+    return Formula(formula.terms, masks)

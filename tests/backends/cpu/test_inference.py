@@ -1,0 +1,126 @@
+"""The packed GEMM, Winograd, blocks, pooling and normalisation, behind the FFI."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jkernels as jk
+from jkernels._backends.cpu import library
+from jkernels._backends.cpu.call import call
+from jkernels._backends.cpu.igemm import IGEMM, WINOGRAD
+from jkernels._core import primitive
+from jkernels._core.kernel import Configuration
+from jkernels._rewrite.explain import entries
+from tests.backends.cpu import inference
+from tests.backends.cpu.inference import BLOCKS, IGEMMS, NORMS, POOLS, WINOGRADS
+from tests.cases import Case, assert_close, sweep
+from tests.kernels import fixed, on_kernels
+
+pytestmark = pytest.mark.host
+
+DENSE = Case((3, 20, 21, 32), (3, 3), op="conv", multiplier=32)
+
+
+def run(trial, isa, transform=lambda f: f):
+    def function(*arrays):
+        named = dict(zip(trial.arrays, arrays, strict=True))
+        return primitive.bind(trial.op, (*trial.expected,), **named)
+
+    return on_kernels(transform(function), "cpu", fixed(trial.kernel, isa))(*trial.arrays.values())
+
+
+# The sanitizer's test runs all of them, outside XLA.
+@pytest.mark.parametrize("case", sweep(inference.ALL, slice(None, None, 5)), ids=str)
+def test_each_instruction_set(case):
+    for name, isa in library.load().isas.items():
+        trial = case.trial(isa.panel)
+        trial.check(run(trial, name))
+
+
+@pytest.mark.parametrize("case", [IGEMMS[10], BLOCKS[3]], ids=str)
+def test_weights_that_were_prepared_for_another_processor(case):
+    trial = case.trial(24)
+    trial.check(run(trial, "portable"))
+
+
+@pytest.mark.parametrize("case", [IGEMMS[9], WINOGRADS[6], POOLS[1], NORMS[0], NORMS[4]], ids=str)
+def test_a_weight_batch(case):
+    trial = case.trial(0)
+
+    def second(f):
+        def mapped(*arrays):
+            found = jax.vmap(f)(*(jnp.stack([jnp.flip(array), array]) for array in arrays))
+            return {name: array[1] for name, array in found.items()}
+
+        return mapped
+
+    trial.check(run(trial, library.load().best.name.decode(), second))
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, 3e38])
+def test_winograd_gives_what_is_not_finite_only_to_its_windows(value):
+    x, w, bias, _ = DENSE.draw()
+    x[1, [0, 7, 19], [5, 8, 20], 3] = value
+    found, direct = (
+        on_kernels(DENSE.layer(), "cpu", fixed(k, "portable"))(x, w / 9, bias)
+        for k in (WINOGRAD, IGEMM)
+    )
+    np.testing.assert_array_equal(np.isfinite(found), np.isfinite(DENSE.expected(x, w / 9, bias)))
+    np.testing.assert_array_equal(found[1], direct[1])
+    assert_close(found[::2], DENSE.expected(x[::2], w / 9, bias))
+
+
+def test_winograd_is_not_taken_where_rounding_matters():
+    def kernel(**options):
+        (entry,) = entries(DENSE.layer(**{"precision": None} | options), *DENSE.types)
+        return entry.candidate.configuration.kernel
+
+    assert kernel() is WINOGRAD
+    assert kernel(precision="highest") is kernel(padding=((2, 0), (1, 1))) is IGEMM
+    with jax.default_matmul_precision("highest"):
+        assert kernel() is IGEMM
+
+
+@pytest.mark.parametrize("shape", [(64, 1, 1, 768), (2, 3000, 4, 8)])
+def test_a_normalisation_with_a_large_mean(shape):
+    trial = inference.Normalised(shape).trial(0)
+    moved = trial.arrays["x"] + np.float32(1000)
+    # The two have the same exact answer. A float32 mean of 1,000 is itself rounded by up to 3e-5.
+    near, far = (
+        run(trial._replace(arrays=trial.arrays | {"x": x}), "portable")["y"]
+        for x in (moved - np.float32(1000), moved)
+    )
+    np.testing.assert_allclose(far, near, rtol=0, atol=2e-4 * trial.arrays["scale"].max())
+
+
+def test_new_weights_in_the_same_buffer_are_seen():
+    x, w, bias, _ = DENSE.draw()
+    step = jax.jit(lambda w: (jk.conv(x, w, bias, padding="SAME"), -w), donate_argnums=0)
+    own = jnp.array(w)
+    for sign in (1, -1, 1):
+        y, own = step(own)
+        assert_close(y, DENSE.expected(x, sign * w, bias))
+
+
+@pytest.mark.parametrize(
+    ("layer", "changes", "message"),
+    [
+        (0, {"out_per_group": 239}, "do not match"),
+        (1, {"batch": 2}, "do not connect"),
+        (1, {"kernel": "gemm"}, "do not make a block"),
+        (2, {"channels_first": True}, "do not make a block"),
+        (0, {"isa": "portable"}, "another instruction set"),
+    ],
+    ids=str,
+)
+def test_the_block_handler_checks_its_layers(layer, changes, message):
+    best = library.load().best
+    trial = BLOCKS[3].trial(best.panel)
+    request = trial.kernel.request(
+        trial.problem, Configuration(trial.kernel, best.name.decode()), trial.arrays
+    )
+    for name, value in changes.items():
+        request.attributes[f"layer{layer}"][name] = np.int64(value) if type(value) is int else value
+    with pytest.raises(Exception, match=message):
+        jax.block_until_ready(jax.jit(lambda: call("block", *request))())

@@ -1,0 +1,165 @@
+"""Normalisations and pooling, in the ways that they are written, and their look-alikes."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jkernels as jk
+from jkernels._rewrite.explain import entries
+from tests.cases import assert_close
+from tests.plain import assert_trees_close, gradient
+from tests.rewrite.test_programs import conv
+
+pytestmark = pytest.mark.host
+
+_random = np.random.default_rng(0)
+X, G, B = (1 + _random.standard_normal(s, np.float32) for s in ((2, 16, 16, 16), 16, 16))
+W = np.eye(16, dtype=np.float32)[None, None]
+
+
+def taken(f, *args):
+    """The normalisations and poolings, each with what is fused."""
+    found = [e for e in entries(jk.accelerate(f), *args) if e.problem.op.name != "convolution"]
+    assert all(e.backend == "cpu" for e in found)
+    return [" ".join([e.candidate.configuration.kernel.name, *e.fused]) for e in found]
+
+
+def mean(x, axes=-1):
+    return x.mean(axes, keepdims=True)
+
+
+def as_flax(x, g, b, axes=-1, epsilon=1e-3):
+    variance = jnp.maximum(0, mean(jnp.square(x), axes) - jnp.square(m := mean(x, axes)))
+    return (x - m) * (lax.rsqrt(variance + epsilon) * g) + b
+
+
+def as_keras(x, g, b):
+    factor = lax.rsqrt(x.var(-1, keepdims=True) + 1e-3) * g
+    return x * factor + (-mean(x) * factor + b)
+
+
+def by_hand(x, g, b):
+    centred = x - mean(x)
+    return g * centred / jnp.sqrt(mean(centred**2) + 1e-3) + b
+
+
+def grouped(x, g, b, shape=(2, 256, 4, 4), axes=(1, 3)):
+    return as_flax(x.reshape(shape), 1, 0, axes).reshape(x.shape) * g + b
+
+
+def repeated(x, g, b):
+    own = x.reshape(2, 16, 16, 8, 2)
+    m, v = (jnp.repeat(s((1, 2, 4)), 2, -1)[:, None, None] for s in (own.mean, own.var))
+    return (x - m) * (lax.rsqrt(v + 1e-3) * g) + b
+
+
+def statistics(x):
+    return mean(x), lax.rsqrt(x.var(-1, keepdims=True) + 1e-3)
+
+
+def window(taps, stride, padding="SAME", start=-np.inf, reduce=lax.max, **more):
+    sizes = {"window_dimensions": (1, *taps, 1), "window_strides": (1, stride, stride, 1)}
+    return lambda x, g, b: lax.reduce_window(x, start, reduce, **sizes, padding=padding, **more)
+
+
+SPELLINGS = {
+    "flax": (lambda *a: jax.nn.gelu(as_flax(*a)), ["norm scale bias gelu"]),
+    "keras": (as_keras, ["norm scale bias"]),
+    "by_hand": (by_hand, ["norm scale bias"]),
+    "standardize": (lambda x, g, b: jax.nn.standardize(x) + x, ["norm residual"]),
+    "mapped": (jax.vmap(jax.vmap(by_hand, (0, None, None)), (0, None, None)), ["norm scale bias"]),
+    "instance": (functools.partial(as_flax, axes=(1, 2)), ["norm scale bias"]),
+    "one_group": (functools.partial(as_flax, axes=(1, 2, 3)), ["norm scale bias"]),
+    "groups": (lambda *a: jax.nn.silu(grouped(*a)), ["norm scale bias silu"]),
+    "repeated": (repeated, ["norm scale bias"]),
+    "interleaved_groups": (functools.partial(grouped, axes=(1, 2)), []),
+    "batch": (functools.partial(as_flax, axes=(0, 1, 2)), []),
+    "unbiased": (lambda x, g, b: (x - mean(x)) / jnp.sqrt(x.var(-1, ddof=1)[..., None] + 1), []),
+    "epsilon_outside": (lambda x, g, b: (x - mean(x)) / (x.std(-1, keepdims=True) + 0.1), []),
+    "not_centred": (lambda x, g, b: x * statistics(x)[1], []),
+    "other_mean": (lambda x, g, b: (x - mean(x, 2)) * statistics(x)[1], []),
+    "misplaced": (lambda x, g, b: (x - x.mean(-1)[:, :, None]) * statistics(x)[1], []),
+    "misplaced_square": (
+        lambda x, g, b: (x - mean(x)) * lax.rsqrt((x * x).mean(-1)[:, None] - mean(x) ** 2 + 9),
+        [],
+    ),
+    "scale_by_column": (lambda x, g, b: as_flax(x, g[:, None], b), []),
+    "stopped": (lambda x, g, b: (x - lax.stop_gradient(mean(x))) * statistics(x)[1], []),
+    "read_elsewhere": (lambda x, g, b: (x - (s := statistics(x))[0]) * s[1] * s[0], []),
+    "max_pool": (window((3, 3), 2), ["max_pool"]),
+    "sum_pool": (window((2, 3), 1, "VALID", 0.0, lax.add), ["sum_pool"]),
+    "min_pool": (window((2, 2), 2, "VALID", np.inf, lax.min), []),
+    "over_channels": (lambda x, g, b: lax.reduce_window(x, 0.0, lax.add, (1, 1, 1, 3)), []),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spellings(name):
+    own, wanted = SPELLINGS[name]
+
+    def f(x, g, b):
+        return own(conv(x, W), g, b)
+
+    assert taken(f, X, G, B) == wanted
+    both = jax.jit(lambda f, *args: (f(*args), gradient(f)(*args)), static_argnums=0)
+    assert_trees_close(both(jk.accelerate(f), X, G, B), both(f, X, G, B))
+
+
+@pytest.mark.parametrize("rounds", [True, False])
+def test_16_bit_storage(rounds):
+    def f(x):
+        y = as_flax(conv(x, W.astype(x.dtype)).astype(np.float32), G, B)
+        return y.astype(x.dtype) if rounds else y
+
+    x = X.astype(jnp.bfloat16)
+    wide = np.float64(x)
+    expected = (wide - mean(wide)) / np.sqrt(wide.var(-1, keepdims=True) + 1e-3) * G + B
+    found = jax.jit(jk.accelerate(f))(x)
+    assert taken(f, x) == ["norm scale bias"]
+    assert found.dtype == (x.dtype if rounds else np.float32)
+    assert_close(found, expected)
+
+
+def test_a_scale_that_a_layer_computes():
+    def f(x, w):
+        g = jk.pointwise_conv(x[:1, :1, :1], w)
+        return as_flax(x, g, B)
+
+    assert taken(f, X, W) == ["norm scale bias"]
+    assert_trees_close(jax.jit(jk.accelerate(f))(X, W), f(X, W))
+
+
+@pytest.mark.frameworks
+def test_the_layers_of_each_library(monkeypatch, tmp_path):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    import equinox
+    import keras
+    from flax import linen, nnx
+
+    def of_linen(module):
+        return functools.partial(module.apply, module.init(jax.random.key(0), X))
+
+    def built(layer):
+        layer.build(X.shape)
+        return layer
+
+    norms = [
+        *map(of_linen, (linen.LayerNorm(), linen.GroupNorm(4), linen.InstanceNorm())),
+        nnx.LayerNorm(16, rngs=nnx.Rngs(0)),
+        nnx.GroupNorm(16, 2, use_fast_variance=False, rngs=nnx.Rngs(0)),
+        jax.vmap(jax.vmap(jax.vmap(equinox.nn.LayerNorm(16)))),
+        *map(built, (keras.layers.LayerNormalization(), keras.layers.GroupNormalization(4))),
+    ]
+    pools = [functools.partial(linen.max_pool, window_shape=(2, 2)), keras.layers.MaxPooling2D()]
+    for layer in norms + pools:
+
+        def f(x, layer=layer):
+            return layer(conv(x, W))
+
+        assert taken(f, X) == ["norm scale bias" if layer in norms else "max_pool"], layer
+        assert_trees_close(jax.jit(jk.accelerate(f))(X), f(X))
