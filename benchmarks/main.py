@@ -199,5 +199,7 @@ def main() -> None:
     report.write_chart(options.output / "results.png", bench.setup, rows)
     print("\nVALID. Geometric means of the speed-up:")
     for step, ratios in report.means(rows).items():
+        if len(ratios) == 2:  # There is only one peer.
+            del ratios[report.FASTEST]
         print(f"  {step}: " + ", ".join(f"{ratio:.2f}x {peer}" for peer, ratio in ratios.items()))
     print(f"Wrote results.json and results.png in {options.output}")

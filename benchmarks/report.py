@@ -8,6 +8,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+FASTEST = "the fastest peer"
+
 
 @dataclasses.dataclass(frozen=True)
 class Row:
@@ -56,7 +58,7 @@ def means(rows: list[Row]) -> dict[str, dict[str, float]]:
             found.setdefault(row.step, {}).setdefault(peer, []).append(row.speedup(peer))
     for row in rows:
         if row.peers:
-            found[row.step].setdefault("the fastest peer", []).append(row.speedup())
+            found[row.step].setdefault(FASTEST, []).append(row.speedup())
     return {
         step: {peer: statistics.geometric_mean(ratios) for peer, ratios in peers.items()}
         for step, peers in found.items()
@@ -81,7 +83,8 @@ def write_chart(path: Path, setup: dict[str, Any], rows: list[Row]) -> None:
         panel.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
         panel.axvline(1, color="black", linewidth=0.8)
         panel.margins(x=0.12, y=0.01)
-        panel.set(title=step, xlabel="speed-up over the fastest peer")
+        first, *others = {peer for row in rows for peer in row.peers} or {FASTEST}
+        panel.set(title=step, xlabel=f"speed-up over {FASTEST if others else first}")
         panel.tick_params(labelsize=8)
     panels[0].invert_yaxis()
     peers = " and ".join(dict.fromkeys(peer for row in rows for peer in row.peers))

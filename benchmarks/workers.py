@@ -43,6 +43,7 @@ def start(
         parser.error("--torch needs PyTorch: pip install torch")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for PyTorch's tensors.
+    os.environ.setdefault("TORCHINDUCTOR_FREEZING", "1")  # torch.compile folds and packs weights.
     jax.config.update("jax_platforms", "cpu")  # A TPU serves one process, which is a worker.
     in_jax, in_torch = Worker("with_jax"), Worker("with_torch")
     setup = in_jax("describe") | (in_torch("describe") if options.torch else {})

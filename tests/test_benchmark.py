@@ -22,6 +22,7 @@ def test_it_validates_times_and_reports(tmp_path):
     done = run("9/16/3s2", "L20/8/4c", "--batch", 4, "--seconds", 0.01, "--output", tmp_path)
     assert done.returncode == 0, done.stderr
     assert "VALID" in done.stdout
+    assert "fastest" not in done.stdout
     rows = json.loads((tmp_path / "results.json").read_text())["rows"]
     assert [(row["implementation"], *row["seconds"]) for row in rows] == [
         ("cpu", "jkernels", "lax")
@@ -50,7 +51,8 @@ def test_a_whole_network(tmp_path):
     done = run(*arguments.split(), "--output", tmp_path, module="benchmarks.models")
     assert done.returncode == 0, done.stderr
     (row,) = json.loads((tmp_path / "models.json").read_text())["rows"]
-    assert [*row["seconds"]] == ["jkernels", "jax"]
+    assert [*row["seconds"]] == ["jkernels", "constant", "jax"]
+    assert "peer" not in done.stdout
     assert row["errors"]["jkernels"][0] < 1e-5
     assert (tmp_path / "models.png").read_bytes().startswith(b"\x89PNG")
 
@@ -89,3 +91,14 @@ def test_a_wrong_result_is_not_timed(wrong):
 def test_cost_counts_no_padding():
     (layer,) = layers.parse("3/5/3", [2])
     assert layer.cost("forward", 4) == (2 * 7 * 7 * 10, 4 * 18 * 10)
+
+
+@pytest.mark.frameworks
+@pytest.mark.parametrize("network", ["efficientnet_b0", "resnet_18", "unet", "speech"])
+def test_a_network_is_the_same_in_pytorch(network):
+    from benchmarks.models import with_jax, with_torch
+
+    job = Job(network, 2, 32, "float32", training=False)
+    parameters = with_jax.draw(job)
+    peer = with_torch.prepare("cpu", job, parameters)
+    assert with_jax.prepare("constant", job, parameters).errors(peer)[0] < 1e-5

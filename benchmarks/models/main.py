@@ -1,7 +1,8 @@
-"""Validates and times whole networks: in plain JAX, through accelerate, and in PyTorch."""
+"""Validates and times whole networks: in plain JAX, through accelerate, and in other frameworks."""
 
 import argparse
 import dataclasses
+import importlib.util
 import itertools
 import statistics
 import sys
@@ -18,10 +19,11 @@ PASSES = ("inference", "training")
 # Rounding grows through a deep network, so an error may also be a few times that of plain JAX.
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}
 TIMES_PLAIN_ERROR = 3
-PEER_SLACK = 4  # PyTorch rounds more than that, and is still the peer to beat.
-# A value within rounding of a kink of ReLU6 gets either slope. In plain JAX too, that moves the
+PEER_SLACK = 4  # Other frameworks round more than that, and are still the peers to beat.
+# A value within rounding of a kink of ReLU gets either slope. In plain JAX too, that moves the
 # gradients by up to 8%. So they are also checked, with no such allowance, on a twin with SiLU.
 TOLERANCE_AT_KINKS = 0.1
+ONLY_INFER = ("constant", "openvino")
 ROUNDS, MAX_REPEATED_SECONDS = 5, 5
 
 Contenders = dict[str, tuple[Worker, str]]  # a worker, and the name that it knows the step by
@@ -32,6 +34,8 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("--networks", nargs="+", type=str.lower, choices=NETWORKS, default=[*NETWORKS])
     add("--torch", action="store_true", help="add eager PyTorch, channels-last")
+    add("--compile", action="store_true", help="add that, and torch.compile with frozen weights")
+    add("--openvino", action="store_true", help="add OpenVINO in float32, for inference on a CPU")
     add("--batch", nargs="+", type=positive, help="default: 1 and 8 on a CPU, else 128")
     add("--side", type=positive, default=224, help="of an image, from 32 (default: 224)")
     add("--dtype", type=str.lower, choices=TOLERANCES, help="default: bfloat16, but on a CPU")
@@ -57,16 +61,18 @@ def prepare(job: Job, contenders: Contenders) -> tuple[dict[str, list[float]], d
     if job.differentiates_kinks:
         limits[1] = max(limits[1], TOLERANCE_AT_KINKS)
     for name, found in list(errors.items()):
-        slack = PEER_SLACK if name == "torch" else 1
+        slack = PEER_SLACK if name in report.PEERS else 1
         if all(error <= slack * limit for error, limit in zip(found, limits, strict=True)):
             continue
-        if name != "torch":
+        if name not in report.PEERS:
             sys.exit(f"INVALID: {job}: the errors of {name} are {found}, and the limits {limits}")
         print(f"Leaving out {name}, whose errors are {errors.pop(name)}", file=sys.stderr)
     return errors, peaks
 
 
 def measure(job: Job, contenders: Contenders, budget: float) -> report.Row:
+    if job.training:
+        contenders = {name: own for name, own in contenders.items() if name not in ONLY_INFER}
     if job.differentiates_kinks:
         in_jax = {name: contenders[name] for name in ("jkernels", "jax")}
         prepare(dataclasses.replace(job, smooth=True), in_jax)
@@ -85,13 +91,22 @@ def main() -> None:
     options = parser.parse_args()
     if options.side < 32:
         parser.error("--side must be at least 32")
+    if options.openvino and not all(map(importlib.util.find_spec, ("openvino", "torch"))):
+        parser.error("--openvino needs: pip install torch && pip install --no-deps openvino")
+    options.torch |= options.compile
     options.output.mkdir(parents=True, exist_ok=True)
     in_jax, in_torch, setup = workers.start(parser, options)
     on_cpu = setup["platform"] == "cpu"
     setup["side"] = options.side
-    contenders = {name: (in_jax.using("models.with_jax"), name) for name in ("jkernels", "jax")}
+    in_jax, in_torch = in_jax.using("models.with_jax"), in_torch.using("models.with_torch")
+    contenders = {name: (in_jax, name) for name in ("jkernels", "constant", "jax")}
     if options.torch:
-        contenders["torch"] = in_torch.using("models.with_torch"), "cpu" if on_cpu else "cuda"
+        contenders["torch"] = in_torch, "cpu" if on_cpu else "cuda"
+    if options.compile:
+        contenders["compiled"] = in_torch, f"{contenders['torch'][1]} compiled"
+    if options.openvino:
+        contenders["openvino"] = Worker("models.with_openvino"), "openvino"
+        setup |= contenders["openvino"][0]("describe")
     print(", ".join(f"{key}: {value}" for key, value in setup.items()))
     print("Each result is checked against a wider type before it is timed.\n")
     print(report.heading([*contenders]), flush=True)
@@ -102,5 +117,6 @@ def main() -> None:
         rows.append(measure(job, contenders, options.seconds))
         print(report.line(rows[-1], [*contenders]), flush=True)
         report.write_json(options.output / "models.json", setup, rows)
+    print(report.summary(rows))
     report.write_chart(options.output / "models.png", setup, rows)
     print(f"\nVALID. Wrote models.json and models.png in {options.output}")

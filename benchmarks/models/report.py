@@ -1,6 +1,7 @@
 """The networks' table, JSON and chart."""
 
 import json
+import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,9 +9,13 @@ from matplotlib.figure import Figure
 
 LOOKS = {
     "jax": ("plain JAX", "#b9b9b9"),
-    "torch": ("PyTorch", "#e0a458"),
-    "jkernels": ("jk.accelerate", "#3b7ea1"),
+    "torch": ("PyTorch", "#f0cf9f"),
+    "compiled": ("torch.compile", "#e0a458"),
+    "openvino": ("OpenVINO", "#a9683a"),
+    "jkernels": ("jk.accelerate", "#8fbad0"),
+    "constant": ("jk.accelerate, constant weights", "#3b7ea1"),
 }
+PEERS = ("torch", "compiled", "openvino")
 
 
 class Row(NamedTuple):
@@ -21,19 +26,45 @@ class Row(NamedTuple):
     peak_bytes: dict[str, int]
     errors: dict[str, list[float]]  # of the logits, and of any gradients
 
+    def speedups(self) -> dict[str, float]:
+        """Over plain JAX, and of each of ours over the fastest other framework."""
+        found = {"jkernels/jax": self.seconds["jax"] / self.seconds["jkernels"]}
+        if peers := [self.seconds[name] for name in PEERS if name in self.seconds]:
+            ours = [name for name in ("jkernels", "constant") if name in self.seconds]
+            found |= {f"{name}/peer": min(peers) / self.seconds[name] for name in ours}
+        return found
+
+
+def _ratios(contenders: list[str]) -> list[str]:
+    return [*Row("", 0, "", dict.fromkeys(contenders, 1), {}, {}).speedups()]
+
 
 def heading(contenders: list[str]) -> str:
-    times = "".join(f"{name + ' ms':>13}" for name in contenders)
-    ratios = "".join(f"{'x ' + name:>9}" for name in contenders[1:])
-    return f"{'network':<14}{'batch':>5} {'pass':<10}{times}{ratios}{'memory/jax':>12}"
+    times = "".join(f"{name + ' ms':>12}" for name in contenders)
+    ratios = "".join(f"{name:>14}" for name in _ratios(contenders))
+    return f"{'network':<16}{'batch':>5} {'pass':<10}{times}{ratios}{'memory/jax':>12}"
 
 
 def line(row: Row, contenders: list[str]) -> str:
-    seconds = [row.seconds.get(name, float("nan")) for name in contenders]
-    times = "".join(f"{own * 1e3:13.1f}" for own in seconds)
-    ratios = "".join(f"{own / seconds[0]:9.2f}" for own in seconds[1:])
+    seconds, speedups = row.seconds, row.speedups()
+    times = "".join(f"{f'{seconds[n] * 1e3:.1f}' if n in seconds else '-':>12}" for n in contenders)
+    ratios = "".join(
+        f"{f'{speedups[n]:.2f}x' if n in speedups else '-':>14}" for n in _ratios(contenders)
+    )
     memory = row.peak_bytes["jkernels"] / row.peak_bytes["jax"]
-    return f"{row.network:<14}{row.batch:>5} {row.step:<10}{times}{ratios}{memory:12.2f}"
+    return f"{row.network:<16}{row.batch:>5} {row.step:<10}{times}{ratios}{memory:12.2f}"
+
+
+def summary(rows: list[Row]) -> str:
+    found: dict[tuple[str, str], list[float]] = {}
+    for row in rows:
+        for name, ratio in row.speedups().items():
+            found.setdefault((row.step, name), []).append(ratio)
+    return "".join(
+        f"\n{step}, {name}: geometric mean {statistics.geometric_mean(own):.2f}x, "
+        f"least {min(own):.2f}x"
+        for (step, name), own in found.items()
+    )
 
 
 def write_json(path: Path, setup: dict[str, Any], rows: list[Row]) -> None:
@@ -42,26 +73,33 @@ def write_json(path: Path, setup: dict[str, Any], rows: list[Row]) -> None:
 
 
 def write_chart(path: Path, setup: dict[str, Any], rows: list[Row]) -> None:
-    """A panel for each network and pass, in images a second."""
-    panels: dict[tuple[str, str], list[Row]] = {}
+    """A panel for each pass and batch. A network's speeds are shares of its highest."""
+    panels: dict[str, list[Row]] = {}
     for row in rows:
-        panels.setdefault((row.network, row.step), []).append(row)
-    figure = Figure(figsize=(2.5 + 2 * len(panels), 2.9), layout="constrained")
-    axes, keys = figure.subplots(1, len(panels), squeeze=False)[0], {}
+        panels.setdefault(f"{row.step}, batch {row.batch}", []).append(row)
+    figure = Figure(figsize=(10, 0.9 + 2 * len(panels)), layout="constrained")
+    axes, keys = figure.subplots(len(panels), squeeze=False)[:, 0], {}
     for panel, (title, own) in zip(axes, panels.items(), strict=True):
         for place, row in enumerate(own):
-            names = [name for name in LOOKS if name in row.seconds]
+            names, least = (
+                [name for name in LOOKS if name in row.seconds],
+                min(row.seconds.values()),
+            )
             for index, name in enumerate(names):
                 (label, colour), rate = LOOKS[name], row.batch / row.seconds[name]
-                middle = place + (index - (len(names) - 1) / 2) * 0.28
-                keys[label] = panel.bar(middle, rate, 0.27, color=colour)
-                panel.bar_label(keys[label], [f"{rate:.{2 if rate < 10 else 0}f}"], fontsize=8)
-        panel.set_xticks(range(len(own)), [f"batch {row.batch}" for row in own])
+                middle = place + (index - (len(names) - 1) / 2) * 0.145
+                keys[label] = panel.bar(middle, least / row.seconds[name], 0.14, color=colour)
+                panel.bar_label(keys[label], [f"{rate:.{1 if rate < 10 else 0}f}"], fontsize=6.5)
+        panel.set_xticks(range(len(own)), [row.network for row in own])
         panel.set_yticks([])
-        panel.set_title(", ".join(title), fontsize=10)
+        panel.set_title(title, fontsize=10)
         panel.spines[["left", "top", "right"]].set_visible(False)
-        panel.margins(y=0.1)
-    figure.legend(keys.values(), keys, loc="outside lower center", ncols=3, frameon=False)
-    facts = f"{setup['side']}x{setup['side']}, {setup['dtype']}, {setup['device']}"
-    figure.suptitle(f"Images a second: {facts}", fontsize=11)
+        panel.margins(x=0.01, y=0.1)
+    figure.legend(
+        keys.values(), keys, loc="outside lower center", ncols=6, frameon=False, fontsize=9
+    )
+    facts = (
+        f"{setup['side']}x{setup['side']}, {setup['dtype']}, JAX {setup['jax']}, {setup['device']}"
+    )
+    figure.suptitle(f"Inputs a second: {facts}", fontsize=11)
     figure.savefig(path, dpi=110)

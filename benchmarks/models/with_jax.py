@@ -1,6 +1,7 @@
 """The networks in plain JAX, with the arithmetic of Flax's layers, and through `accelerate`."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ import jkernels as jk
 from benchmarks.models.job import RATE, Job, Outcome
 from benchmarks.models.networks import NETWORKS
 from jkernels._cli.timing import median_seconds
+from jkernels._core import activations
 
 
 class Layers:
@@ -24,20 +26,26 @@ class Layers:
     def conv(
         self, x: Any, outputs: int, taps: int, stride: int, padding: int, groups: int, bias: bool
     ) -> Any:
-        inputs = x.shape[-1] // groups
-        w = self.take((taps, taps, inputs, outputs), 0, (taps * taps * inputs) ** -0.5)
+        inputs, space = x.shape[-1] // groups, "HW"[: x.ndim - 2]
+        kernel = (taps,) * len(space)
+        w = self.take((*kernel, inputs, outputs), 0, (math.prod(kernel) * inputs) ** -0.5)
         y = lax.conv_general_dilated(
             x,
             w.astype(x.dtype),
-            (stride, stride),
-            [(padding, padding)] * 2,
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            [stride] * len(space),
+            [(padding, padding)] * len(space),
+            dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
             feature_group_count=groups,
         )
-        return y + self.take((outputs,), 0, 0.1).astype(x.dtype) if bias else y
+        return self._biased(y) if bias else y
 
-    def pointwise(self, x: Any, outputs: int) -> Any:
-        return self.conv(x, outputs, 1, 1, 0, 1, bias=True)
+    def upsample(self, x: Any, outputs: int) -> Any:
+        w = self.take((2, 2, outputs, x.shape[-1]), 0, x.shape[-1] ** -0.5).astype(x.dtype)
+        return self._biased(lax.conv_transpose(x, w, (2, 2), "VALID", transpose_kernel=True))
+
+    def dense(self, x: Any, outputs: int) -> Any:
+        w = self.take((x.shape[-1], outputs), 0, x.shape[-1] ** -0.5)
+        return self._biased(x @ w.astype(x.dtype))
 
     def batch_norm(self, x: Any) -> Any:
         stored = self.take(x.shape[-1:], 0, 0.1), self.take(x.shape[-1:], 1, 0.1)
@@ -49,14 +57,28 @@ class Layers:
     def scale(self, x: Any) -> Any:
         return x * self.take(x.shape[-1:], 0.3, 0.1).astype(x.dtype)
 
-    def relu6(self, x: Any) -> Any:
-        return jax.nn.silu(x) if self.job.smooth else jax.nn.relu6(x)
+    def group_norm(self, x: Any, groups: int) -> Any:
+        moments = _moments(x.reshape(*x.shape[:-1], groups, -1), (*range(1, x.ndim - 1), -1))
+        repeated = (jnp.repeat(moment, x.shape[-1] // groups, -1) for moment in moments)
+        return self._normalised(x, *(jnp.expand_dims(m, range(1, x.ndim - 1)) for m in repeated))
 
-    def gelu(self, x: Any) -> Any:
-        return jax.nn.gelu(x)
+    def activate(self, x: Any, name: str) -> Any:
+        return activations.plain("silu" if self.job.smooth and "relu" in name else name)(x)
+
+    def max_pool(self, x: Any, taps: int, padding: int) -> Any:
+        window = (1, taps, taps, 1), (1, 2, 2, 1), [(0, 0), *[(padding, padding)] * 2, (0, 0)]
+        if self.job.smooth:
+            return lax.reduce_window(x, 0.0, lax.add, *window) / taps**2
+        return lax.reduce_window(x, -jnp.inf, lax.max, *window)
 
     def pool(self, x: Any) -> Any:
         return x.mean((1, 2), keepdims=True)
+
+    def concatenate(self, a: Any, b: Any) -> Any:
+        return jnp.concatenate([a, b], -1)
+
+    def _biased(self, y: Any) -> Any:
+        return y + self.take(y.shape[-1:], 0, 0.1).astype(y.dtype)
 
     def _normalised(self, x: Any, mean: Any, variance: Any) -> Any:
         scale, bias = self.take(x.shape[-1:], 1, 0.1), self.take(x.shape[-1:], 0, 0.1)
@@ -87,13 +109,14 @@ def function(job: Job, accelerated: bool) -> Callable[..., Any]:
     def logits(parameters: list[jax.Array], x: jax.Array) -> jax.Array:
         remaining = iter(parameters)
         y = NETWORKS[job.network](Layers(lambda *_: next(remaining), job), x)
-        return y[:, 0, 0].astype(parameters[0].dtype)
+        return y.reshape(len(y), -1, y.shape[-1]).astype(parameters[0].dtype)
 
     model = jk.accelerate(logits) if accelerated else logits
 
     def loss(parameters: list[jax.Array], x: jax.Array, labels: jax.Array) -> tuple[Any, Any]:
         y = model(parameters, x)
-        return -jnp.take_along_axis(jax.nn.log_softmax(y), labels[:, None], 1).mean(), y
+        own = labels[:, None, None] % y.shape[-1]
+        return -jnp.take_along_axis(jax.nn.log_softmax(y), own, 2).mean(), y
 
     if job.training:
         return lambda *args: jax.grad(loss, has_aux=True)(*args)[::-1]
@@ -113,8 +136,10 @@ _prepared: dict[str, Callable[[float], float]] = {}
 
 def prepare(name: str, job: Job, parameters: list[np.ndarray]) -> Outcome:
     """Compiles the step that `seconds` times."""
-    run = function(job, accelerated=name == "jkernels")
-    state = jax.device_put(parameters)
+    run = function(job, accelerated=name != "jax")
+    state = constants = jax.device_put(parameters)
+    if name == "constant":
+        state, run = [], lambda _, *batch, run=run: run(constants, *batch)
     batch = jnp.asarray(job.images(), job.dtype), jnp.asarray(job.labels())
 
     # The rate is an argument, so that the timed program itself can show its gradients.
@@ -141,6 +166,7 @@ def prepare(name: str, job: Job, parameters: list[np.ndarray]) -> Outcome:
     _prepared[name] = lambda budget: median_seconds(lambda: jax.block_until_ready(once()), budget)
     use: Any = step.memory_analysis()
     held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
+    held += sum(array.nbytes for array in parameters) if name == "constant" else 0
     return Outcome(y, gradients, held + use.temp_size_in_bytes)
 
 

@@ -1,5 +1,6 @@
-"""The networks in eager PyTorch, channels-last, with the calls that torchvision's models make."""
+"""The networks in PyTorch, channels-last, with the calls that torchvision's models make."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,67 +12,106 @@ from benchmarks.models.job import RATE, Job, Outcome
 from benchmarks.models.networks import NETWORKS
 from jkernels._cli.timing import median_seconds
 
+_ACTIVATIONS = {
+    "relu": functools.partial(functional.relu, inplace=True),
+    "relu6": functools.partial(functional.relu6, inplace=True),
+    "silu": functools.partial(functional.silu, inplace=True),
+    "gelu": functools.partial(functional.gelu, approximate="tanh"),
+    "gelu_exact": functional.gelu,
+    "sigmoid": torch.sigmoid,
+}
+
 
 class Layers:
     def __init__(self, parameters: Iterator[Any], training: bool) -> None:
-        self.take, self.training = parameters.__next__, training
+        self.parameters, self.training = parameters, training
+
+    def take(self) -> Any:
+        return next(self.parameters)
 
     def conv(
         self, x: Any, outputs: int, taps: int, stride: int, padding: int, groups: int, bias: bool
     ) -> Any:
-        w = self.take()
-        return functional.conv2d(x, w, self.take() if bias else None, stride, padding, 1, groups)
+        w, function = self.take(), functional.conv1d if x.ndim == 3 else functional.conv2d
+        return function(x, w, self.take() if bias else None, stride, padding, 1, groups)
 
-    def pointwise(self, x: Any, outputs: int) -> Any:
-        y = functional.linear(x.permute(0, 2, 3, 1), self.take().flatten(1), self.take())
-        return y.permute(0, 3, 1, 2)
+    def upsample(self, x: Any, outputs: int) -> Any:
+        return functional.conv_transpose2d(x, self.take(), self.take(), 2)
+
+    def dense(self, x: Any, outputs: int) -> Any:
+        return functional.linear(x.movedim(1, -1), self.take(), self.take()).movedim(-1, 1)
 
     def batch_norm(self, x: Any) -> Any:
-        stored = self.take().detach(), self.take().detach()
+        stored = self.take(), self.take()
         mean, variance = (None, None) if self.training else stored
         return functional.batch_norm(x, mean, variance, self.take(), self.take(), self.training)
 
     def layer_norm(self, x: Any) -> Any:
-        y = functional.layer_norm(x.permute(0, 2, 3, 1), x.shape[1:2], self.take(), self.take())
-        return y.permute(0, 3, 1, 2).to(x.dtype)
+        y = functional.layer_norm(x.movedim(1, -1), x.shape[1:2], self.take(), self.take())
+        return y.movedim(-1, 1).to(x.dtype)
+
+    def group_norm(self, x: Any, groups: int) -> Any:
+        return functional.group_norm(x, groups, self.take(), self.take()).to(x.dtype)
 
     def scale(self, x: Any) -> Any:
         return x * self.take().to(x.dtype)[:, None, None]
 
-    def relu6(self, x: Any) -> Any:
-        return functional.relu6(x, inplace=True)
+    def activate(self, x: Any, name: str) -> Any:
+        return _ACTIVATIONS[name](x)
 
-    def gelu(self, x: Any) -> Any:
-        return functional.gelu(x, approximate="tanh")
+    def max_pool(self, x: Any, taps: int, padding: int) -> Any:
+        return functional.max_pool2d(x, taps, 2, padding)
 
     def pool(self, x: Any) -> Any:
         return functional.adaptive_avg_pool2d(x, 1)
+
+    def concatenate(self, a: Any, b: Any) -> Any:
+        return torch.cat([a, b], 1)
+
+
+class Network(torch.nn.Module):
+    def __init__(self, job: Job, parameters: list[np.ndarray]) -> None:
+        super().__init__()
+        self.network, self.training = NETWORKS[job.network], job.training
+        own = (np.moveaxis(a, (-1, -2), (0, 1)) if a.ndim > 1 else a for a in parameters)
+        self.state = torch.nn.ParameterList(map(_tensor, own)).requires_grad_(job.training)
+
+    def forward(self, x: Any) -> Any:
+        y = self.network(Layers(iter(list(self.state)), self.training), x)
+        return y.movedim(1, -1).flatten(1, -2).float()
+
+
+def images(job: Job) -> Any:
+    return _tensor(np.moveaxis(job.images(), -1, 1))
+
+
+def _tensor(array: np.ndarray) -> Any:
+    layout = torch.channels_last if array.ndim == 4 else torch.contiguous_format
+    return torch.from_numpy(array).clone(memory_format=layout)
 
 
 _prepared: dict[str, Callable[[], Any]] = {}
 
 
-def prepare(device: str, job: Job, parameters: list[np.ndarray]) -> Outcome:
-    """Sets up the step that `seconds` times."""
+def prepare(name: str, job: Job, parameters: list[np.ndarray]) -> Outcome:
+    """Sets up the step that `seconds` times. The name is a device, and perhaps "compiled"."""
     torch.backends.cudnn.benchmark = True
-
-    def tensor(array: np.ndarray, *order: int) -> Any:
-        found = torch.from_numpy(array).to(device)
-        if array.ndim < 4:
-            return found
-        return found.permute(order).contiguous(memory_format=torch.channels_last)
-
-    state = [tensor(array, 3, 2, 0, 1).requires_grad_(job.training) for array in parameters]
-    x, labels = tensor(job.images(), 0, 3, 1, 2), tensor(job.labels()).long()
-    optimizer = torch.optim.SGD(state, RATE, fused=True)
+    device, *compiles = name.split()
+    model = network = Network(job, parameters).to(device)
+    x, labels = images(job).to(device), torch.from_numpy(job.labels()).long().to(device)
+    optimizer = torch.optim.SGD(network.state, RATE, fused=True)
+    if compiles:
+        torch.compiler.reset()
+        model = torch.compile(network, dynamic=False)
 
     def step() -> Any:
         narrow = torch.autocast(device, getattr(torch, job.dtype), enabled=job.dtype != "float32")
-        with torch.inference_mode(not job.training), narrow:
-            y = NETWORKS[job.network](Layers(iter(state), job.training), x)[:, :, 0, 0].float()
+        with torch.set_grad_enabled(job.training), narrow:
+            y = model(x)
         if job.training:
             optimizer.zero_grad()
-            functional.cross_entropy(y, labels).backward()
+            own = labels[:, None].expand(y.shape[:2]) % y.shape[-1]
+            functional.cross_entropy(y.movedim(-1, 1), own).backward()
             optimizer.step()
         if device == "cuda":
             torch.cuda.synchronize()
@@ -79,11 +119,12 @@ def prepare(device: str, job: Job, parameters: list[np.ndarray]) -> Outcome:
 
     def gradient(parameter: Any) -> np.ndarray:
         found = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        return (found.permute(2, 3, 1, 0) if found.ndim == 4 else found).cpu().numpy()
+        return (found.movedim((0, 1), (-1, -2)) if found.ndim > 1 else found).cpu().numpy()
 
-    _prepared[device] = step
-    return Outcome(step().detach().cpu().numpy(), [*map(gradient, state)] if job.training else [])
+    _prepared[name] = step
+    logits = step().detach().cpu().numpy()
+    return Outcome(logits, [*map(gradient, network.state)] if job.training else [])
 
 
-def seconds(device: str, budget: float) -> float:
-    return median_seconds(_prepared[device], budget)
+def seconds(name: str, budget: float) -> float:
+    return median_seconds(_prepared[name], budget)
