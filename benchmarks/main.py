@@ -84,6 +84,9 @@ def make_parser() -> argparse.ArgumentParser:
         choices=BACKENDS,
         help="run this backend, and leave out the layers that it declines",
     )
+    add(
+        "--constant-weights", action="store_true", help="of jkernels' forward passes, as in serving"
+    )
     add("--seconds", type=float, default=0.05, help="for a CPU or TPU timing (default: 0.05)")
     add("--output", type=Path, default=Path("benchmarks/results"), help="folder for JSON and chart")
     return parser
@@ -101,8 +104,9 @@ class Bench:
         self.setup |= {"layout": options.layout, "activation": options.activation}
         self.own = {"layout": options.layout, "implementation": options.implementation}
         in_jax = functools.partial(self.jax, "measure", layout=options.layout)
+        self.setup |= (weights := {"constant_weights": options.constant_weights})
         self.contenders = {
-            "jkernels": functools.partial(in_jax, "jkernels", **self.own),
+            "jkernels": functools.partial(in_jax, "jkernels", **self.own, **weights),
             "lax": functools.partial(in_jax, "lax"),
         }
         if options.no_lax and "operators" not in options.layers:

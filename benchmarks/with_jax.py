@@ -43,17 +43,22 @@ def implementation(layer: Layer, dtype: str, **options: Any) -> str:
 
 
 def measure(contender: str, work: Work, budget: float, **options: Any) -> float:
-    """`options` are a `layout` and, for jkernels, an `implementation`."""
+    """`options` are a `layout` and, for jkernels, an `implementation` and `constant_weights`."""
     run, args = prepare(contender, work, **options)
     work.check(run(*args), channels_first=options["layout"] == "channels_first")
     return _seconds(run, args, budget)
 
 
 def prepare(contender: str, work: Work, **options: Any) -> tuple[Callable[..., Any], list[Any]]:
+    is_constant = options.pop("constant_weights", False) and work.step in ("forward", "fused")
     shapes, own = work.layer.shapes(options["layout"]), work.trial.options | options
+    if jax.default_backend() == "cpu":
+        own.pop("precision", None)  # It is there to rule out TF32.
     trial = dataclasses.replace(work.trial, shapes=shapes, options=own)
     run = trial.function({"jkernels": jk, "lax": plain, "slices": slices}[contender])
     arrays = jax.device_put(work.arrays(options["layout"] == "channels_first"))
+    if is_constant:
+        return jax.jit(jk.accelerate(lambda x: run(arrays | {"x": x}))), [arrays["x"]]
     return jax.jit(lambda arrays: run(arrays)[work.step == "backward" :]), [arrays]
 
 

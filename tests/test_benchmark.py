@@ -46,6 +46,12 @@ def test_each_contender_passes_the_check(contender, name, layout):
         assert with_jax.measure(contender, work, 0.001, layout=layout) > 0
 
 
+def test_constant_weights_are_no_arguments():
+    work = check.Work.of(*layers.parse("9:8>16/3", [4]), "fused", "float32")
+    layer, (x,) = with_jax.prepare("jkernels", work, layout="channels_last", constant_weights=True)
+    work.check(layer(x))
+
+
 def test_a_whole_network(tmp_path):
     arguments = "--networks MobileNet_V2 --side 32 --batch 2 --passes inference --seconds 0.01"
     done = run(*arguments.split(), "--output", tmp_path, module="benchmarks.models")

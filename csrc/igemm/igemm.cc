@@ -34,16 +34,16 @@ struct IgemmPlan {
     const Index listed = phase.merged > 1 ? (1 << 20) / depth : (64 << 10) / segments;
     wanted_blocks = CeilDiv(rows, max<Index>(min(most, listed), 6));
 
-    // For more tasks, cut the longer side, so that threads share the smaller operand.
+    // For more tasks, cut the longer side, so that threads share the smaller operand. Few weights
+    // cost less to share than the rows of the target do.
     const Index others = p.weight_batch * p.groups * phases;
     const Index enough = threads == 1 ? 1 : min<double>(Work(p) / kWorkPerTask, 8 * threads);
     while (others * wanted_blocks * slices < max(enough, threads)) {
       const Index height = rows / wanted_blocks, width = p.target_per_group / slices;
       const bool cuts_rows = rows >= 12 * (wanted_blocks + 1), cuts_columns = slices < panels;
       if (!cuts_rows && !cuts_columns) break;
-      ++(cuts_rows && (!cuts_columns || (is_kept ? rows > width : height > 2 * width))
-             ? wanted_blocks
-             : slices);
+      const bool is_tall = is_kept ? rows >= 24 * threads : height > 2 * width;
+      ++(cuts_rows && (is_tall || !cuts_columns) ? wanted_blocks : slices);
     }
     blocks = BlocksOf(phase).count(), tasks = others * blocks * slices;
     slices_outermost = weights > rows * p.source_per_group;
