@@ -25,13 +25,18 @@ def search(roots: list[Any], is_wanted: Callable[[Any], bool]) -> Iterator[tuple
     pending, seen = [roots], {id(roots): roots}
     while pending:
         owner, wanted = pending.pop(), []
-        for value in _through_tuples(_referents(owner)):
+        values = list(_referents(owner))
+        for value in values:
             # A dictionary of numbers and strings is not tracked, but may yet be given a tracer.
             if not gc.is_tracked(value) and type(value) is not dict:
                 continue
-            if is_wanted(value):
+            if issubclass(type(value), tuple):
+                values += tuple.__iter__(value)
+            elif id(value) in seen:
+                continue
+            elif is_wanted(value):
                 wanted.append(value)
-            elif id(value) not in seen and not issubclass(type(value), _OPAQUE):
+            elif not issubclass(type(value), _OPAQUE):
                 seen[id(value)] = value
                 pending.append(value)
         yield owner, wanted
@@ -108,10 +113,14 @@ def _referents(owner: Any) -> Iterable[Any]:
     if kind is types.FunctionType:
         own = owner.__closure__, owner.__defaults__, owner.__kwdefaults__, vars(owner)
         return *own, *slots(owner).values()
-    is_of_jax = str(kind.__module__).partition(".")[0] in ("jax", "jaxlib")
-    if is_of_jax and jax.tree_util.all_leaves([owner]):  # Only a jitted function holds anything.
+    if _is_of_jax(kind) and jax.tree_util.all_leaves([owner]):  # Only a jitted function holds anything.
         return [_attributes(owner).get("__wrapped__")]
     return gc.get_referents(owner)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_of_jax(kind: type) -> bool:
+    return str(kind.__module__).partition(".")[0] in ("jax", "jaxlib")
 
 
 def _through_tuples(values: Iterable[Any]) -> Iterator[Any]:
@@ -127,6 +136,7 @@ def _attributes(owner: Any) -> dict[str, Any]:
     return object.__getattribute__(owner, "__dict__") if has_dict else {}
 
 
+@functools.lru_cache(maxsize=256)
 def _members(kind: type) -> list[Any]:
     own = (vars(base).values() for base in kind.__mro__ if "__slots__" in vars(base))
     return [m for values in own for m in values if isinstance(m, types.MemberDescriptorType)]
