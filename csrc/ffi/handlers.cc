@@ -2,7 +2,7 @@
 #include <string>
 #include <string_view>
 
-#include "ffi/block.h"
+#include "ffi/dispatch.h"
 #include "runtime/isa.h"
 #include "xla/ffi/api/ffi.h"
 

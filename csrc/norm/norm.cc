@@ -3,7 +3,7 @@
 // A variance is summed about its mean, and not found from the mean square, so it does not cancel.
 // A layer normalisation finishes a few rows while they are in cache. A group normalisation finds
 // each channel's moments in runs of pixels, merges those in a fixed order, and reads x again.
-// Memory bounds both.
+// Memory bounds both. The target may be the source.
 #include <cmath>
 
 #include "runtime/kernels.h"

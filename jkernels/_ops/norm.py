@@ -22,6 +22,7 @@ class Norm(Op):
     pixels: int
     per_group: int
     epsilon: float
+    spent_shape: tuple[int, ...] = ()  # If nothing else reads x: the shape that it was made in.
 
     def own_layout(self, name: str) -> Layout:
         return Layout((self.pixels, self.per_group), -1)

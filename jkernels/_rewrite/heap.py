@@ -44,7 +44,8 @@ def search(roots: list[Any], is_wanted: Callable[[Any], bool]) -> Iterator[tuple
 
 def slots(owner: Any) -> dict[Any, Any]:
     """What can be written in an object. A key is a kind of access, and a key of that kind."""
-    kind, found = type(owner), {}
+    kind: Any = type(owner)
+    found = {}
     if issubclass(kind, dict):
         found = {("item", key): value for key, value in dict.items(owner)}
     elif issubclass(kind, list | collections.deque):
@@ -109,11 +110,13 @@ def _write(owner: Any, slot: tuple[str, Any], value: Any) -> None:
 
 
 def _referents(owner: Any) -> Iterable[Any]:
-    kind = type(owner)
+    kind: Any = type(owner)
     if kind is types.FunctionType:
         own = owner.__closure__, owner.__defaults__, owner.__kwdefaults__, vars(owner)
         return *own, *slots(owner).values()
-    if _is_of_jax(kind) and jax.tree_util.all_leaves([owner]):  # Only a jitted function holds anything.
+    if _is_of_jax(kind) and jax.tree_util.all_leaves(
+        [owner]
+    ):  # Only a jitted function holds anything.
         return [_attributes(owner).get("__wrapped__")]
     return gc.get_referents(owner)
 

@@ -98,7 +98,15 @@ def _found(
         for atom in atoms:
             epilogue = epilogue.then(kind)
             operands.append(Operand(kind, arithmetic, atom))
-    op = Norm(pixels, per_group, known.epsilon or 0, epilogue=epilogue, checks_nan=True)
+    is_spent = pixels > 1 and x in graph.written_at and graph.readers[x] <= earlier
+    op = Norm(
+        pixels,
+        per_group,
+        known.epsilon or 0,
+        x.aval.shape * is_spent,
+        epilogue=epilogue,
+        checks_nan=True,
+    )
     tail = Tail(graph, (taken[-1],), result.ndim - 1, epilogue, tuple(operands), x.aval.dtype)
     layer = Layer(op, ("x", "y"), result.ndim - 1, groups, reshapes=True)
     return Found(layer, x, tail, tuple(earlier - {taken[-1]}))

@@ -124,6 +124,15 @@ def test_16_bit_storage(rounds):
     assert_close(found, expected)
 
 
+@pytest.mark.optimised
+def test_it_needs_no_more_memory_than_xla():
+    def f(x):
+        return conv(jax.nn.gelu(grouped(conv(x, W), G, B)), W[..., :8])
+
+    use = jax.jit(jk.accelerate(f)).lower(X).compile().memory_analysis()
+    assert use.temp_size_in_bytes < 1.5 * X.nbytes
+
+
 def test_a_scale_that_a_layer_computes():
     def f(x, w):
         g = jk.pointwise_conv(x[:1, :1, :1], w)

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from jkernels._backends.cpu.native import Geometry, LayerKernel
-from jkernels._core import Axis, Epilogue
+from jkernels._backends.cpu.native import Geometry, LayerKernel, Request
+from jkernels._core import Arrays, Axis, Configuration, Epilogue
 from jkernels._core.op import Problem
 
 MIN_ELEMENTS = 2**12  # Below this, XLA gains more by fusing the neighbours.
@@ -35,6 +35,17 @@ class Norm(Between):
     def geometry(self, problem: Problem[Any]) -> Geometry:
         op = problem.op
         return Geometry([Axis(op.pixels, 1)], op.per_group, op.per_group, epsilon=op.epsilon)
+
+    def request(
+        self, problem: Problem[Any], configuration: Configuration, arrays: Arrays
+    ) -> Request:
+        own = super().request(problem, configuration, arrays)
+        x, shape = own.operands["x"], problem.op.spent_shape
+        if math.prod(shape) != x.size:
+            return own
+        # XLA copies an array that is reshaped and then overwritten.
+        operands = own.operands | {"x": x.reshape(shape)}
+        return own._replace(operands=operands, types={"y": (shape, x.dtype)}, in_place=True)
 
 
 MAX_POOL, SUM_POOL, NORM = Pool("max_pool"), Pool("sum_pool"), Norm()

@@ -16,13 +16,22 @@ from jkernels._core import Arrays
 
 
 def call(
-    name: str, handler: str, operands: Arrays, types: Mapping[str, tuple], attributes: dict
+    name: str,
+    handler: str,
+    operands: Arrays,
+    types: Mapping[str, tuple],
+    attributes: dict,
+    in_place: bool = False,
 ) -> Arrays:
-    """`types` are the results' shapes and dtypes. An attribute may be a dictionary."""
+    """`types` are the results' shapes and dtypes. An attribute may be a dictionary.
+
+    If it is `in_place`, the first result takes the first operand's buffer.
+    """
     parameters = {
         "handler": handler,
         "types": tuple(types.values()),
         "attributes": _frozen(attributes),
+        "in_place": in_place,
     }
     return dict(zip(types, _primitive(name).bind(*operands.values(), **parameters), strict=True))
 
@@ -36,8 +45,11 @@ def _primitive(name: str) -> Primitive:
     return primitive
 
 
-def _lower(ctx: Any, *operands: Any, handler: str, types: Any, attributes: tuple) -> Any:
-    return jax.ffi.ffi_lowering(handler)(ctx, *operands, **_thawed(attributes))
+def _lower(
+    ctx: Any, *operands: Any, handler: str, types: Any, attributes: tuple, in_place: bool
+) -> Any:
+    rule = jax.ffi.ffi_lowering(handler, operand_output_aliases={0: 0} if in_place else {})
+    return rule(ctx, *operands, **_thawed(attributes))
 
 
 def _frozen(value: Any) -> Any:

@@ -29,6 +29,7 @@ class Request(NamedTuple):
     operands: Arrays
     types: dict[str, tuple]  # each result's shape and dtype
     attributes: dict[str, Any]
+    in_place: bool = False
 
 
 class LibraryKernel(Kernel):

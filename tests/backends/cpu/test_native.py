@@ -44,7 +44,7 @@ def lines(attributes, prefix=""):
 
 def encode(problem, kernel, arrays, isa="portable"):
     """A call as native/driver.cc reads it, and the types of its results."""
-    handler, operands, types, attributes = kernel.request(
+    handler, operands, types, attributes, _ = kernel.request(
         problem, Configuration(kernel, isa), arrays
     )
     parts = ["".join(lines({"handler": handler, **attributes, "end": 0})).encode()]

@@ -16,7 +16,7 @@
 #include <thread>
 #include <vector>
 
-#include "ffi/block.h"
+#include "ffi/dispatch.h"
 #include "runtime/geometry.h"
 #include "runtime/isa.h"
 

@@ -1,4 +1,4 @@
-#include "ffi/block.h"
+#include "ffi/dispatch.h"
 
 #include "runtime/kernels.h"
 
