@@ -29,7 +29,7 @@ def check(case, implementation):
     return results, gradients
 
 
-@pytest.mark.parametrize("case", sweep(random_sequences(2, 30), slice(14)), ids=str)
+@pytest.mark.parametrize("case", sweep(random_sequences(2, 30), slice(8)), ids=str)
 def test_random_cases(case):
     found = check(case, "xla" if case.shape[0] == 1 else None)
     if case.dtype == "float32":

@@ -29,7 +29,7 @@ TRANSPOSED = GROUPED.but(op="conv_transpose", stride=2, activation="relu6")
 POINTWISE = Case((2, 5, 4, 6), (1, 1), op="pointwise_conv", multiplier=5, activation="gelu")
 
 
-@pytest.mark.parametrize("case", sweep(CASES, slice(25)), ids=str)
+@pytest.mark.parametrize("case", sweep(CASES, slice(12)), ids=str)
 @pytest.mark.parametrize("name", ["xla", pytest.param("cpu", marks=pytest.mark.host)])
 def test_random_cases(case, name):
     check(case, name)

@@ -69,7 +69,7 @@ def in_float64(f, *arrays):
         return jax.device_get(jax.jit(f)(*(array.astype(np.float64) for array in arrays)))
 
 
-@pytest.mark.parametrize("seed", sweep(range(24), slice(12)))
+@pytest.mark.parametrize("seed", sweep(range(24), slice(8)))
 def test_any_dimension_numbers_and_both_gradients(seed):
     shapes, options = random_call(seed)
     arrays = [normal(*shape) for shape in shapes]

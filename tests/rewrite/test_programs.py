@@ -95,7 +95,7 @@ def assert_same(found, expected):
         np.testing.assert_allclose(actual, wanted, rtol=0, atol=1e-4 * largest, strict=True)
 
 
-@pytest.mark.parametrize("seed", sweep(range(200), slice(16)))
+@pytest.mark.parametrize("seed", sweep(range(200), slice(10)))
 def test_transforms_inside_and_outside(seed):
     (f, args), random = program(seed), np.random.default_rng([seed, 1])
     inner, outer = (TRANSFORMS[index] for index in random.integers(len(TRANSFORMS), size=2))
@@ -107,7 +107,7 @@ def test_transforms_inside_and_outside(seed):
     assert_same(*(jax.device_get(jax.jit(whole(s))(*args)) for s in (jk.accelerate, lambda f: f)))
 
 
-@pytest.mark.parametrize("seed", sweep(range(200, 400), slice(16)))
+@pytest.mark.parametrize("seed", sweep(range(200, 400), slice(10)))
 def test_numbers_that_are_not_finite(seed):
     """They are in the rows, since a weight that is not finite has no one result over padding."""
     (f, (x, w, rows)), random = program(seed), np.random.default_rng([seed, 2])

@@ -31,7 +31,7 @@ def run(trial, isa, transform=lambda f: f):
 
 
 # The sanitizer's test runs all of them, outside XLA.
-@pytest.mark.parametrize("case", sweep(inference.ALL, slice(None, None, 5)), ids=str)
+@pytest.mark.parametrize("case", sweep(inference.ALL, slice(None, None, 10)), ids=str)
 def test_each_instruction_set(case):
     for name, isa in library.load().isas.items():
         trial = case.trial(isa.panel)

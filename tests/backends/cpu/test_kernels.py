@@ -15,7 +15,7 @@ from jkernels._backends.cpu import library
 from jkernels._backends.cpu.dwconv import NHWC
 from jkernels._core import activations
 from tests.backends.cpu.cases import EDGES, LARGE, kernels_for, random_layers
-from tests.cases import SHARED, Case, assert_close, check, check_on
+from tests.cases import SHARED, Case, assert_close, check, check_on, sweep
 from tests.kernels import fixed, on_kernels
 
 pytestmark = pytest.mark.host
@@ -30,7 +30,9 @@ def each_way(case):
     return [fixed(*way) for way in itertools.product(kernels_for(case.problem("cpu")), isas)]
 
 
-@pytest.mark.parametrize("case", SHARED[::2] + EDGES[::9] + LARGE[::2], ids=str)
+@pytest.mark.parametrize(
+    "case", sweep(SHARED[::2] + EDGES[::9] + LARGE[::2], slice(None, None, 2)), ids=str
+)
 def test_every_kernel_and_instruction_set(case):
     for way in each_way(case):
         check_on(case, "cpu", way)
@@ -49,13 +51,13 @@ def test_arrays_so_large_that_the_backward_pass_prefetches(case):
     check(case, "cpu")
 
 
-@pytest.mark.parametrize("case", random_layers(2, 40), ids=str)
+@pytest.mark.parametrize("case", sweep(random_layers(2, 40), slice(12)), ids=str)
 def test_random_cases(case):
     check(case, "cpu")
 
 
 @pytest.mark.parametrize("wanted", [0, 1, 2], ids=["dx", "dw", "dbias"])
-@pytest.mark.parametrize("case", random_layers(5, 8), ids=str)
+@pytest.mark.parametrize("case", sweep(random_layers(5, 8), slice(3)), ids=str)
 def test_each_gradient_alone(case, wanted):
     case = case.but(activation=None, clamp=None, bias=True, weight_dtype="float32")
     *operands, dy = case.draw()

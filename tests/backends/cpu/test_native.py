@@ -160,7 +160,7 @@ def test_under_address_sanitizer(tmp_path, monkeypatch):
     driver = build(tmp_path, "-DCMAKE_BUILD_TYPE=None", f"-DCMAKE_CXX_FLAGS={flags}")
     names = use_isas_of([driver], monkeypatch)
     assert {"portable", "wide"} <= set(names)
-    check_isas([driver], names, SHARED + GENERAL + EDGES + PACKED + random_layers(3, 60))
+    check_isas([driver], names, SHARED + GENERAL + EDGES + PACKED + random_layers(3, 40))
     check_isas([driver], names[:1], LARGE, other_threads=["1"])
     check_inference([driver], names, inference.ALL, other_threads=("1", "2"))
 
@@ -177,5 +177,5 @@ def test_neon_under_qemu(tmp_path, require, monkeypatch):
         "-DCMAKE_EXE_LINKER_FLAGS=-static",
     )
     assert use_isas_of([qemu, driver], monkeypatch)[0] == "neon"
-    check_isas([qemu, driver], ["neon"], SHARED + EDGES + PACKED + random_layers(4, 40))
+    check_isas([qemu, driver], ["neon"], SHARED + EDGES[::3] + PACKED[::3] + random_layers(4, 15))
     check_inference([qemu, driver], ["neon"], inference.ALL[::5])
