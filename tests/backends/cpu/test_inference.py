@@ -68,6 +68,7 @@ def test_winograd_gives_what_is_not_finite_only_to_its_windows(value):
     )
     np.testing.assert_array_equal(np.isfinite(found), np.isfinite(DENSE.expected(x, w / 9, bias)))
     np.testing.assert_array_equal(found[1], direct[1])
+    assert not np.array_equal(found[0], direct[0]), "both ran the same kernel"
     assert_close(found[::2], DENSE.expected(x[::2], w / 9, bias))
 
 
