@@ -40,7 +40,8 @@ constexpr NamedKernel kKernels[] = {{"dwconv_nhwc", RunDwconvNhwc},
                                     {"winograd", RunWinograd},
                                     {"max_pool", RunPool},
                                     {"sum_pool", RunPool},
-                                    {"norm", RunNorm}};
+                                    {"moments", RunMoments},
+{"norm", RunNorm}};
 
 bool ReadKernel(std::string_view name, Problem& p) {
   const auto found = std::find_if(std::begin(kKernels), std::end(kKernels),
@@ -80,15 +81,29 @@ bool Packs(const Problem& p) { return p.kernel == Kernel::kIgemm || p.kernel == 
 
 bool HasWeights(const Problem& p) { return p.kernel < Kernel::kMaxPool; }
 
+bool IsNormSupported(const Call& c, const Problem& p) {
+  const bool keeps_shape =
+      std::all_of(p.axes, p.axes + 3, [](const Axis& a) { return a.source == a.target; });
+  if (!keeps_shape || p.source_per_group != p.target_per_group) return false;
+  if (p.kernel == Kernel::kMoments) return !p.backward && c.moments.count;
+  const bool by_row = p.groups == 1 && !p.channels_first &&
+                      std::all_of(p.axes, p.axes + 3, [](const Axis& a) { return a.target == 1; });
+  return (c.moments.count || by_row) && !c.derivative.count && !c.saved.count &&
+         (p.backward ? c.forward_input.count : c.target.count) && (c.target.count || !c.dresidual.count);
+}
+
+bool IsPoolSupported(const Call& c, const Problem& p) {
+  const bool lacks_x = p.backward && p.kernel == Kernel::kMaxPool && (!c.forward_input.count || c.forward_input.type != c.source.type);
+  return c.target.count && !lacks_x && !p.channels_first && p.source_per_group == 1 &&
+         p.target_per_group == 1 && !c.bias.count && !c.scale.count;
+}
+
 bool IsSupported(const Call& call, const Problem& p) {
   if (call.gate.count && (p.kernel != Kernel::kIgemm || p.channels_first)) return false;
-  if (!HasWeights(p)) {
-    const bool fits =
-        p.kernel == Kernel::kNorm
-            ? std::all_of(p.axes, p.axes + 3, [](const Axis& a) { return a.source == a.target; })
-            : p.target_per_group == 1 && !call.bias.count && !call.scale.count;
-    return fits && !p.backward && !p.channels_first && p.source_per_group == p.target_per_group;
-  }
+  if (p.kernel >= Kernel::kMoments) return IsNormSupported(call, p);
+  if (p.backward && (call.bias.count || call.scale.count || call.residual.count)) return false;
+  if (!HasWeights(p)) return IsPoolSupported(call, p);
+  if (!call.dw.count != !call.forward_input.count || !(p.backward || call.target.count)) return false;
   const Axis& w_axis = p.axes[2];
   if (call.panels.count && !(Packs(p) && p.weight_batch == 1 && p.groups == 1)) return false;
   if (Packs(p)) {
@@ -98,7 +113,7 @@ bool IsSupported(const Call& call, const Problem& p) {
     const Axis& depth = p.axes[0];
     const bool is_3x3 = has(depth, 1) && depth.source == 1 && depth.target == 1 && depth.pad == 0 &&
                         has(p.axes[1], 3) && has(w_axis, 3);
-    return !call.dw.count && !call.dbias.count && !call.segment_positions.count &&
+    return (call.dw.count || !call.dbias.count) && !call.segment_positions.count &&
            (is_3x3 || p.kernel == Kernel::kIgemm);
   }
   if (call.segment_positions.count) {
@@ -144,14 +159,14 @@ bool BuffersFit(const Call& c, const Problem& p) {
   return c.source.count == sources && fits(c.saved, sources, c.source.type) &&
          fits(c.forward_input, targets, c.forward_input.type) &&
          fits(c.target, targets, c.target.type) && fits(c.derivative, targets, c.target.type) &&
-         fits(c.weights, weights, c.weights.type) && fits(c.residual, targets, c.target.type) &&
+         fits(c.weights, weights, c.weights.type) && fits(c.residual, targets, (c.backward ? c.source : c.target).type) &&
+ fits(c.dresidual, targets, c.source.type) && fits(c.moments, p.weight_batch * p.batch * 2 * p.groups) &&
          c.scale.count >= 0 && c.scale.count % biases == 0 && c.scale.count == c.shift.count &&
          fits(c.dw, weights) && fits(c.bias, biases, c.bias.type) && fits(c.dbias, biases) &&
          fits(c.segment_positions, tokens, Type::kS32) &&
          (c.target.count && HasWeights(p)) == !!c.weights.count + !!c.panels.count &&
          fits(c.gate, p.weight_batch * p.batch * SourceChannels(p), c.gate.type) &&
-         fits(c.sums, p.batch * biases) && fits(c.panels, panels) &&
-         !c.dw.count == !c.forward_input.count && (c.backward || c.target.count);
+         fits(c.sums, p.batch * biases) && fits(c.panels, panels);
 }
 
 template <class T = void>
@@ -159,14 +174,16 @@ T* Data(const Buffer& b) {
   return b.count ? static_cast<T*>(b.data) : nullptr;
 }
 
-// The allocator maps a large result afresh on each call, and faulting it in 4 KiB at a time costs
-// more than computing it.
-void AskForHugePages([[maybe_unused]] void* array, [[maybe_unused]] std::uintptr_t bytes) {
+// XLA puts a program's temporaries in one block, which the allocator maps afresh on each call.
+// Faulting that in 4 KiB at a time costs more than computing it. The advice covers each huge page
+// that the array touches, since its neighbours in the block share those at its ends.
+void AskForHugePages([[maybe_unused]] const Buffer& array) {
 #ifdef MADV_HUGEPAGE
   constexpr std::uintptr_t kHuge = 2 << 20;
-  if (!array || bytes < 2 * kHuge) return;
-  const auto start = reinterpret_cast<std::uintptr_t>(array);
-  const auto first = (start + kHuge - 1) / kHuge * kHuge, end = (start + bytes) / kHuge * kHuge;
+  const std::uintptr_t bytes = array.count * Bytes(array.type);
+  if (!array.data || bytes < kHuge / 2) return;
+  const auto start = reinterpret_cast<std::uintptr_t>(array.data);
+  const auto first = start / kHuge * kHuge, end = (start + bytes + kHuge - 1) / kHuge * kHuge;
   madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
 #endif
 }
@@ -192,6 +209,15 @@ const char* Assign(const std::vector<Buffer>& buffers, std::size_t operands,
                                       {"segment_positions", &Call::segment_positions, false},
                                       {"y", &Call::target, false, true},
                                       {"derivative", &Call::derivative, false, true},
+{"moments", &Call::moments, false},
+{"moments", &Call::moments, false, true},
+{"moments", &Call::moments, true},
+{"bias", &Call::bias, true},
+{"scale", &Call::scale, true},
+{"shift", &Call::shift, true},
+{"residual", &Call::residual, true},
+{"dresidual", &Call::dresidual, true, true},
+{"dscale", &Call::dw, true, true},
                                       {"dy", &Call::source, true},
                                       {"saved", &Call::saved, true},
                                       {"x", &Call::forward_input, true},
@@ -230,11 +256,10 @@ const char* Check(const Call& c, Problem& p) {
   if (!BuffersFit(c, p)) return "the buffers do not match the attributes";
   const Clamp clamp = {e.low, e.high};
   p.source = {Data(c.source), c.source.type, Data(c.saved), e.saves_output, clamp};
-  p.target = {Data(c.target), c.target.type};
-  if (!c.backward) {
-    p.target = {Data(c.target), c.target.type,    clamp,
-                activation,     Data(c.residual), Data(c.derivative)};
-  }
+  p.epilogue = {Data(c.target), c.target.type, clamp, activation, Data(c.residual), Data(c.derivative)};
+  p.target = c.backward ? Output{Data(c.target), c.target.type} : p.epilogue;
+  if (c.backward) p.epilogue.type = c.source.type, p.epilogue.derivative = Data(c.dresidual);
+  p.moments = Data<float>(c.moments), p.is_centred = c.description.is_centred;
   p.forward_input = {Data(c.forward_input), c.forward_input.type};
   p.is_prepared = c.panels.count, p.epsilon = c.description.epsilon;
   p.stored_weights = p.is_prepared ? Input{c.panels.data} : Input{Data(c.weights), c.weights.type};
@@ -254,9 +279,8 @@ Parameters::Parameters(const Call& call, Problem& p, const Microkernels& uk) {
   const Index channels = p.weight_batch * TargetChannels(p);
   p.affine = {Widened(call.scale, uk, padded), Widened(call.shift, uk, padded),
               call.scale.count / channels, channels};
-  for (void* result : {p.target.data, p.target.derivative}) {
-    AskForHugePages(result, p.weight_batch * p.batch * TargetPixels(p) * TargetChannels(p) *
-                                Bytes(p.target.type));
+  for (const Buffer* result : {&call.target, &call.derivative, &call.dresidual, &call.dw}) {
+    AskForHugePages(*result);
   }
 }
 

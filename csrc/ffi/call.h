@@ -36,6 +36,7 @@ struct Description {
   bool channels_first;
   Index weight_batch, batch, groups, in_per_group, out_per_group;
   float epsilon;  // of a normalisation
+  bool is_centred;  // or else it divides by the root mean square
   Index panel;    // the width of the panels, if the weights are prepared
   AxisDescription depth, height, width;
   EpilogueDescription epilogue;
@@ -44,9 +45,9 @@ struct Description {
 struct Call {
   Description description;
   bool backward = false;
-  Buffer source, weights, segment_positions, target;
-  Buffer panels, gate, sums, bias, scale, shift, residual, derivative;  // forward
-  Buffer saved, forward_input, dw, dbias;                               // backward
+  Buffer source, weights, segment_positions, target, bias, scale, shift, residual, moments;
+  Buffer panels, gate, sums, derivative;             // forward
+  Buffer saved, forward_input, dw, dbias, dresidual;  // backward
 };
 
 // Puts each buffer in the field that the first call's description names. In a block, a name starts

@@ -29,7 +29,7 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     JK_FIELD(Description, buffers), JK_FIELD(Description, channels_first),
     JK_FIELD(Description, weight_batch), JK_FIELD(Description, batch),
     JK_FIELD(Description, groups), JK_FIELD(Description, in_per_group),
-    JK_FIELD(Description, out_per_group), JK_FIELD(Description, epsilon),
+    JK_FIELD(Description, out_per_group), JK_FIELD(Description, epsilon), JK_FIELD(Description, is_centred),
     JK_FIELD(Description, panel), JK_FIELD(Description, depth), JK_FIELD(Description, height),
     JK_FIELD(Description, width), JK_FIELD(Description, epilogue));
 

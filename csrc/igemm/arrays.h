@@ -17,7 +17,8 @@ class Source {
   Source(const Problem& p, const Microkernels& uk, Workspace& workspace, bool is_staged)
       : p_(p), uk_(uk), is_staged_(is_staged), stage_(workspace.Next()) {}
 
-  void Fetch(Range images, Box box, Index group) {
+  // Only the group's `wanted` channels may then be read.
+  void Fetch(Range images, Box box, Index group, Range wanted) {
     const Sizes sizes = Along(p_.axes, &Axis::source);
     const Index inputs = p_.source_per_group, all = SourceChannels(p_), pixels = Volume(sizes);
     if (!is_staged_) {
@@ -25,22 +26,24 @@ class Source {
       return SetSteps(sizes, all);
     }
     for (int i = 0; i < 3; ++i) box[i] = box[i].Within({0, sizes[i]});
-    SetSteps(SizesOf(box), inputs);
+    const Index own_inputs = wanted.size(), first = group * inputs + wanted.first;
+    SetSteps(SizesOf(box), own_inputs);
     float* const stage = stage_.Get(images.size() * steps_[0] + uk_.lanes);
+    Zero(stage + images.size() * steps_[0], uk_.lanes);
     data_ = stage, origin_ = 0;
-    origin_ = -Offset(images.first, box[0].first, box[1].first, box[2].first);
+    origin_ = -Offset(images.first, box[0].first, box[1].first, box[2].first) - wanted.first;
     for (Index image = images.first; image < images.end; ++image) {
       ForEachContiguous(box, sizes, [&](Index pixel, Index own, Index count) {
-        float* const to = stage + (image - images.first) * steps_[0] + own * inputs;
-        const Rows rows = {(image * pixels + pixel) * all + group * inputs, count, inputs, all};
+        float* const to = stage + (image - images.first) * steps_[0] + own * own_inputs;
+        const Rows rows = {(image * pixels + pixel) * all + first, count, own_inputs, all};
         if (p_.channels_first) {
           if (!transposer_) transposer_.emplace(uk_);
-          const Index at = (image * all + group * inputs) * pixels + pixel;
-          transposer_->Read(p_.source, {at, inputs, count, pixels}, to, inputs);
+          const Index at = (image * all + first) * pixels + pixel;
+          transposer_->Read(p_.source, {at, own_inputs, count, pixels}, to, own_inputs);
         } else if (p_.gate) {
-          uk_.read_scaled(p_.source, rows, p_.gate + image * all + group * inputs, to, inputs);
+          uk_.read_scaled(p_.source, rows, p_.gate + image * all + first, to, own_inputs);
         } else {
-          uk_.read(p_.source, inputs == all ? Rows{rows.at, 1, count * all, 0} : rows, to, inputs);
+          uk_.read(p_.source, own_inputs == all ? Rows{rows.at, 1, count * all, 0} : rows, to, own_inputs);
         }
       });
     }

@@ -93,7 +93,8 @@ class IgemmWorker {
 }  // namespace
 
 void RunIgemm(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  RunWorkers<IgemmWorker>(pool, IgemmPlan(p, uk, pool));
+  if (p.dw) RunWgrad(ForDw(p), uk, pool);
+  if (p.target.data) RunWorkers<IgemmWorker>(pool, IgemmPlan(ForDx(p), uk, pool));
 }
 
 }  // namespace jk

@@ -1,8 +1,6 @@
 // One block of a layer's targets by one slice of its channels, on the packed GEMM.
 #pragma once
 
-#include <utility>
-
 #include "igemm/windows.h"
 
 namespace jk {
@@ -10,18 +8,6 @@ namespace jk {
 // A chunk of the weights stays in the second-level cache, and a band of its left operand in the
 // first. A slice that is no larger than kKeptFloats is packed once for all of a thread's blocks.
 constexpr Index kChunkFloats = 32 << 10, kKeptFloats = 64 << 10, kChunkDepth = 512;
-
-// With no window, an image is one row, and so is a channels-last batch with no gate.
-inline Problem Flattened(Problem p) {
-  const bool has_window = std::any_of(p.axes, p.axes + 3, [](const Axis& a) {
-    return a.taps * a.stride * a.input_dilation > 1 || a.pad != 0 || a.source != a.target;
-  });
-  if (has_window) return p;
-  const Index pixels =
-      TargetPixels(p) * (p.channels_first || p.gate ? 1 : std::exchange(p.batch, 1));
-  for (int i = 0; i < 3; ++i) p.axes[i].source = p.axes[i].target = i < 2 ? 1 : pixels;
-  return p;
-}
 
 class Product {
  public:
@@ -43,7 +29,7 @@ class Product {
 
   void SetBlock(Range block, Index weight_index, Index group) {
     block_ = block, first_image_ = weight_index * p_.batch;
-    table_ = windows_.List(*phase_, block, first_image_, group);
+    table_ = windows_.List(*phase_, block, first_image_, group, {0, p_.source_per_group});
   }
 
   // The first weights that a slice reads, unless they are in cache already.

@@ -4,6 +4,7 @@
 // phase. So no inserted zero is multiplied, and nor is a tap that only ever reads padding.
 #pragma once
 
+#include <utility>
 #include <vector>
 
 #include "igemm/arrays.h"
@@ -11,6 +12,18 @@
 #include "igemm/panels.h"
 
 namespace jk {
+
+// With no window, an image is one row, and so is a channels-last batch with no gate.
+inline Problem Flattened(Problem p) {
+  const bool has_window = std::any_of(p.axes, p.axes + 3, [](const Axis& a) {
+    return a.taps * a.stride * a.input_dilation > 1 || a.pad != 0 || a.source != a.target;
+  });
+  if (has_window) return p;
+  const Index pixels =
+      TargetPixels(p) * (p.channels_first || p.gate ? 1 : std::exchange(p.batch, 1));
+  for (int i = 0; i < 3; ++i) p.axes[i].source = p.axes[i].target = i < 2 ? 1 : pixels;
+  return p;
+}
 
 // The targets that are `first` plus multiples of the input dilation, and their segments.
 struct Phase {
@@ -60,8 +73,8 @@ class Windows {
         table_(workspace.Next()),
         borders_(workspace.Next()) {}
 
-  // Returns the table, [segment][target of the block].
-  const float* const* List(const Phase& phase, Range block, Index first_image, Index group) {
+  // Returns the table, [segment][target of the block]. Only the `wanted` part of a segment is read.
+  const float* const* List(const Phase& phase, Range block, Index first_image, Index group, Range wanted) {
     const Index segments = phase.sources.size(), depth = phase.merged * p_.source_per_group;
     if (segments == 0) return nullptr;
     auto [images, box] = phase.grid.Bounds(block);
@@ -70,7 +83,7 @@ class Windows {
       box[i] = {box[i].first * stride + phase.sources.front()[i],
                 (box[i].end - 1) * stride + phase.sources.back()[i] + width};
     }
-    source_.Fetch({first_image + images.first, first_image + images.end}, box, group);
+    source_.Fetch({first_image + images.first, first_image + images.end}, box, group, phase.merged > 1 ? Range{0, p_.source_per_group} : wanted);
 
     // The zeros come first, and then a copy of each segment that is partly in the padding.
     const Axis& a = p_.axes[2];

@@ -4,21 +4,17 @@
 // weights are transformed as they are needed: that costs about as much as two more tiles, and
 // less than reading four times as many from memory. An image in which any sum is not finite is
 // done again by the direct product, so a NaN or an infinity reaches only its own windows.
-#include "igemm/arrays.h"
-#include "igemm/grid.h"
 #include "igemm/panels.h"
+#include "igemm/tiles.h"
 #include "runtime/kernels.h"
 
 namespace jk {
 namespace {
 
-constexpr Index kPlanes = 36;
-
 struct WinogradPlan {
   const Problem& p;
   const Microkernels& uk;
   const Grid grid;
-  const bool is_staged;
   Index threads, panels, slices, tasks;
   Index chunk;  // of the inputs
   Index pass;   // the columns whose sums are held at once
@@ -29,8 +25,7 @@ struct WinogradPlan {
   WinogradPlan(const Problem& p, const Microkernels& uk, const Pool& pool)
       : p(p),
         uk(uk),
-        grid{p.batch, {1, CeilDiv(p.axes[1].target, 4), CeilDiv(p.axes[2].target, 4)}},
-        is_staged(Source::IsStaged(p) || p.source_per_group % uk.lanes),
+        grid(TileGrid(p)),
         threads(UsefulThreads(pool, Work(p) / 3)),
         panels(CeilDiv(p.target_per_group, uk.panel)),
         blocks(grid, 1, false),
@@ -44,7 +39,7 @@ struct WinogradPlan {
     pass = keeps_weights ? 64 : uk.panel;
     Index wanted = CeilDiv(tiles, keeps_weights ? 12 : 54);
     if (wanted >= shares) wanted = RoundUp(wanted, shares);
-    blocks = Blocks(grid, min(wanted, tiles), is_staged);
+    blocks = Blocks(grid, min(wanted, tiles), Tiles::IsStaged(p, uk));
     // A thread transforms a block only once, however many of its slices it takes.
     slices = keeps_weights || threads == 1 ? 1 : panels;
     tasks = others * blocks.count() * slices;
@@ -57,7 +52,7 @@ class WinogradWorker {
       : plan_(plan),
         p_(plan.p),
         uk_(plan.uk),
-        source_(p_, uk_, workspace, plan.is_staged),
+        tiles_(p_, uk_, workspace),
         panels_(p_, uk_, workspace),
         target_(p_, uk_),
         chunks_(CeilDiv(p_.source_per_group, plan.chunk)),
@@ -66,10 +61,7 @@ class WinogradWorker {
         packed_(workspace.Next()),
         weights_(workspace.Next()),
         sums_(workspace.Next()),
-        strip_(workspace.Next()),
-        zeros_(workspace.Next().Get(chunks_ * plan.chunk)) {
-    Zero(zeros_, chunks_ * plan.chunk);
-  }
+        strip_(workspace.Next()) {}
 
   void Run(Index task) {
     const Index block = task / plan_.slices, group = block / plan_.blocks.count();
@@ -89,43 +81,23 @@ class WinogradWorker {
   }
 
  private:
-  // Planes are padded apart, so that they miss each other's cache sets.
-  static Index Padded(Index floats) { return RoundUp(floats, 32) + 16; }
-
   Range ChunkOf(Index number) const {
     return Range{0, p_.source_per_group}.Part(number, plan_.chunk);
   }
 
   // To [chunk][plane][tile][input].
   void TransformInputs(Index group) {
-    const Axis &h = p_.axes[1], &w = p_.axes[2];
-    auto [images, box] = plan_.grid.Bounds(block_);
-    for (int i : {1, 2}) box[i] = Reads(p_.axes[i], {4 * box[i].first, 4 * box[i].end});
-    source_.Fetch({first_image_ + images.first, first_image_ + images.end}, box, group);
-    input_plane_ = Padded(block_.size() * plan_.chunk);
+    input_plane_ = PaddedPlane(block_.size() * plan_.chunk);
     float* const inputs = inputs_.Get(chunks_ * kPlanes * input_plane_);
     const float** const rows = table_.Get<const float*>(block_.size());
     rows_ = rows;
-    plan_.grid.ForEachRun(block_, [&](const Grid::Run& r) {
-      for (Index tile = r.x.first; tile < r.x.end; ++tile) {
-        // A tile that overhangs the target reads nothing that only its overhang would.
-        const Index top = 4 * r.y - h.pad, left = 4 * tile - w.pad, pitch = source_.pixel_step();
-        const Range ys = Range{top, top + 6}.Within(RealReads(h, {0, h.target}));
-        const Range xs = Range{left, left + 6}.Within(RealReads(w, {0, w.target}));
-        const float* pixels[kPlanes];
-        if (ys.size() * xs.size() < kPlanes) std::fill_n(pixels, kPlanes, zeros_);
-        for (Index y = ys.first; y < ys.end; ++y) {
-          const float* const row = source_.At(first_image_ + r.image, 0, y, 0);
-          for (Index x = xs.first; x < xs.end; ++x)
-            pixels[(y - top) * 6 + x - left] = row + x * pitch;
-        }
-        const Index own = r.offset + tile - r.x.first;
-        float* const to = inputs + own * plan_.chunk;
-        rows[own] = to;
-        for (Index n = 0; n < chunks_; ++n) {
-          uk_.winograd_input(pixels, ChunkOf(n).first, ChunkOf(n).size(),
-                             to + n * kPlanes * input_plane_, input_plane_);
-        }
+    const Range all = {0, p_.source_per_group};
+    tiles_.ForEach(block_, first_image_, group, all, [&](Index own, const float* const* pixels) {
+      float* const to = inputs + own * plan_.chunk;
+      rows[own] = to;
+      for (Index n = 0; n < chunks_; ++n) {
+        uk_.winograd_input(pixels, ChunkOf(n).first, ChunkOf(n).size(),
+                           to + n * kPlanes * input_plane_, input_plane_);
       }
     });
   }
@@ -155,11 +127,11 @@ class WinogradWorker {
   // To [plane][tile][column].
   void Multiply(const Slice& slice, bool has_weights) {
     const Index columns = RoundUp(slice.columns.size(), uk_.lanes);
-    const Index plane = Padded(plan_.chunk * min(plan_.pass, plan_.panels * uk_.panel));
+    const Index plane = PaddedPlane(plan_.chunk * min(plan_.pass, plan_.panels * uk_.panel));
     const Index passes = CeilDiv(p_.target_per_group, plan_.pass);
     float* const kept =
         weights_.Get(kPlanes * plane * (plan_.keeps_weights ? passes * chunks_ : 1));
-    sum_plane_ = Padded(block_.size() * columns);
+    sum_plane_ = PaddedPlane(block_.size() * columns);
     float* const sums = sums_.Get(kPlanes * sum_plane_);
     for (Index n = 0; n < chunks_; ++n) {
       const Range inputs = ChunkOf(n), later = ChunkOf((n + 1) % chunks_);
@@ -229,12 +201,11 @@ class WinogradWorker {
   const WinogradPlan& plan_;
   const Problem& p_;
   const Microkernels& uk_;
-  Source source_;
+  Tiles tiles_;
   Panels panels_;
   Target target_;
   const Index chunks_;
   Reusable &inputs_, &table_, &packed_, &weights_, &sums_, &strip_;
-  float* const zeros_;
   Index transformed_block_ = -1, kept_group_ = -1, first_image_, input_plane_, sum_plane_;
   Range block_;
   const float* const* rows_;
@@ -242,7 +213,10 @@ class WinogradWorker {
 
 }  // namespace
 
-void RunWinograd(const Problem& p, const Microkernels& uk, const Pool& pool) {
+void RunWinograd(const Problem& given, const Microkernels& uk, const Pool& pool) {
+  if (given.dw) RunWinogradWgrad(ForDw(given), uk, pool);
+  if (!given.target.data) return;
+  const Problem p = ForDx(given);
   const WinogradPlan plan(p, uk, pool);
   RunWorkers<WinogradWorker>(pool, plan);
   for (Index image = 0; image < p.weight_batch * p.batch; ++image) {

@@ -1,136 +1,166 @@
-// The normalisation kernel, channels-last: each image's groups get mean 0 and variance 1.
+// The normalisation kernel, forward and backward. Memory bounds it.
 //
-// A variance is summed about its mean, and not found from the mean square, so it does not cancel.
-// A layer normalisation finishes a few rows while they are in cache. A group normalisation finds
-// each channel's moments in runs of pixels, merges those in a fixed order, and reads x again.
-// Memory bounds both. The target may be the source.
+// A layer normalisation finds a few rows' moments, and finishes those rows while they are in cache.
+// Any other is given its moments. Its backward pass reads x and dy twice: for the sums over each
+// channel, which are added in a fixed order, and then for dx. Both find z again, so nothing of the
+// forward pass is kept but x. The target may be the source.
 #include <cmath>
 
+#include "norm/plan.h"
 #include "runtime/kernels.h"
-#include "runtime/workspace.h"
 
 namespace jk {
 namespace {
 
-constexpr Index kBatchFloats = 4096;  // that are read at once
-constexpr Index kMaxBatches = 32;     // of a run
+enum Statistic { kMeans, kFactors, kOffsets, kSlopes, kStatistics };
 
-// A task is a run of one image's pixels. For a layer normalisation, images are those pixels.
-struct NormPlan {
-  const Problem& p;
-  const Microkernels& uk;
-  const bool by_row;
-  const Index channels, pitch, images, pixels;
-  Index batch, run, runs, threads, tasks;
-  Scratch moments;     // [image][run][means, squares][channel]
-  Scratch statistics;  // [image][means, factors][channel]
-  bool finds_moments = false;
+// Turns a mean and a variance into what x is shifted and multiplied by.
+void SetFactor(const Problem& p, float& mean, float& variance) {
+  if (!p.is_centred) variance += mean * mean, mean = 0;
+  variance = 1 / std::sqrt(variance + p.epsilon);
+}
 
-  NormPlan(const Problem& p, const Microkernels& uk, const Pool& pool)
-      : p(p),
-        uk(uk),
-        by_row(p.groups * TargetPixels(p) == 1),
-        channels(TargetChannels(p)),
-        pitch(RoundUp(channels, uk.lanes)),
-        images(p.weight_batch * (by_row ? 1 : p.batch)),
-        pixels(by_row ? p.batch : TargetPixels(p)),
-        batch(clamp<Index>(kBatchFloats / pitch, by_row ? 1 : 16, 64)),
-        run(batch * clamp<Index>(CeilDiv(pixels, batch * 8), 1, kMaxBatches)),
-        runs(CeilDiv(pixels, run)),
-        threads(UsefulThreads(pool, kWorkPerFloat * FloatsMoved(p))),
-        tasks(images * runs),
-        moments(by_row ? 0 : tasks * 2 * pitch),
-        statistics(by_row ? 0 : images * 2 * pitch) {}
+struct PassPlan : NormPlan {
+  using NormPlan::NormPlan;
+  const Scratch statistics{p.moments ? images * kStatistics * pitch : 0};  // by image and channel
+  const Scratch sums{p.backward ? images * parts * 2 * pitch : 0};  // [image][part][dz, dz u][channel]
+  bool finds_sums = false, finds_target = false;
 
-  Range Pixels(Index number) const { return Range{0, pixels}.Part(number, run); }
+  float* Of(Index image, Statistic statistic) const {
+    return statistics + (image * kStatistics + statistic) * pitch;
+  }
 };
 
 class NormWorker {
  public:
-  NormWorker(const NormPlan& plan, Workspace& workspace)
+  NormWorker(const PassPlan& plan, Workspace& workspace)
       : plan_(plan),
         p_(plan.p),
         uk_(plan.uk),
-        rows_(workspace.Next().Get(plan.batch * plan.pitch)),
-        own_(workspace.Next().Get(2 * (plan.by_row ? plan.batch : kMaxBatches * plan.pitch))) {}
+        x_array_(p_.backward ? p_.forward_input : p_.source),
+        x_(plan, workspace, true, x_array_.type),
+        dy_(plan, workspace, p_.backward, p_.source.type),
+        residual_(plan, workspace, p_.epilogue.residual, p_.epilogue.type),
+        target_(plan, workspace, p_.target.data, p_.target.type),
+        dresidual_(plan, workspace, p_.epilogue.derivative, p_.epilogue.type),
+        of_rows_(workspace.Next().Get(kStatistics * plan.batch)),
+        sums_(workspace.Next().Get(2 * plan.pitch)) {}
 
   void Run(Index task) {
-    const Index image = task / plan_.runs, pitch = plan_.pitch;
-    const Range run = plan_.Pixels(task % plan_.runs);
-    const Index batches = CeilDiv(run.size(), plan_.batch);
-    for (Index n = 0; n < batches; ++n) {
-      const Range pixels = run.Part(n, plan_.batch);
-      const Rows rows = {(image * plan_.pixels + pixels.first) * plan_.channels, pixels.size(),
-                         plan_.channels, plan_.channels};
-      const bool is_plain = IsPlain(p_.source) && pitch == plan_.channels;
-      if (!is_plain) uk_.read(p_.source, rows, rows_, pitch);
-      const float* const x = is_plain ? static_cast<const float*>(p_.source.data) + rows.at : rows_;
-      if (plan_.finds_moments) {
-        uk_.column_moments(x, {0, rows.rows, rows.count, pitch}, own_ + 2 * n * pitch,
-                           own_ + (2 * n + 1) * pitch);
-      } else {
-        Normalise(x, rows, image);
+    const Range run = plan_.Run(task);
+    float* const part = plan_.finds_sums ? plan_.sums + plan_.Part(task) * 2 * plan_.pitch : nullptr;
+    const bool adds_columns = part && !p_.channels_first;
+    if (adds_columns) Zero(part, 2 * plan_.pitch);
+    for (Index n = 0; n < run.Parts(plan_.batch); ++n) {
+      const Range own = run.Part(n, plan_.batch);
+      const Rows rows = plan_.Locate(task, own);
+      NormArgs args = Describe(plan_.Image(task), own, rows);
+      if (part) {
+        args.sums = adds_columns ? sums_ : part + own.first, args.products = args.sums + plan_.pitch;
+        if (adds_columns) Zero(sums_, 2 * plan_.pitch);
+        uk_.norm_sums(args);
+        if (adds_columns) uk_.add(sums_, 0, part, {0, 1, 2 * plan_.pitch, 0});
       }
+      if (!plan_.finds_target) continue;
+      if (!p_.moments && !p_.is_centred) Zero(args.offsets, own.size());
+      args.to = target_.Place(p_.target.data, rows);
+      args.dresidual = dresidual_.Place(p_.epilogue.derivative, rows);
+      p_.backward ? uk_.norm_dx(args) : uk_.normalise(args);
+      target_.Write(p_.target.data, rows), dresidual_.Write(p_.epilogue.derivative, rows);
     }
-    if (!plan_.finds_moments) return;
-    uk_.merge_moments(own_, batches, pitch, plan_.batch, run.size(),
-                      plan_.moments + task * 2 * pitch);
   }
 
  private:
-  void Normalise(const float* x, const Rows& rows, Index image) {
-    const Index pitch = plan_.pitch,
-                channel = (plan_.by_row ? image : image / p_.batch) * plan_.channels;
-    const Output& out = p_.target;
-    const bool is_direct = IsPlain(out) && !HasBound(out.clamp) && pitch == plan_.channels;
-    float* const means = plan_.by_row ? own_ : plan_.statistics + image * 2 * pitch;
-    float* const factors = means + (plan_.by_row ? plan_.batch : pitch);
-    const Rows own = {0, rows.rows, rows.count, pitch};
-    if (plan_.by_row) {
-      uk_.row_moments(x, own, means, factors);
-      for (Index i = 0; i < rows.rows; ++i)
-        factors[i] = 1 / std::sqrt(factors[i] / rows.count + p_.epsilon);
-    }
-    uk_.normalise({x, own, plan_.by_row, means, factors, p_.bias ? p_.bias + channel : nullptr,
-                   FromChannel(p_.affine, channel),
-                   is_direct ? static_cast<float*>(out.data) + rows.at : rows_, pitch});
-    if (!is_direct) uk_.write(rows_, pitch, out, rows);
+  NormArgs Describe(Index image, Range own, const Rows& rows) const {
+    const Index first = p_.channels_first ? own.first : 0;
+    const Index channel = (p_.moments ? image / p_.batch : image) * plan_.channels + first;
+    const auto of = [&](Statistic statistic) {
+      return p_.moments ? plan_.Of(image, statistic) + first : of_rows_ + statistic * plan_.batch;
+    };
+    NormArgs args = {plan_.layout, own.size(), plan_.count, x_.Read(x_array_.data, rows)};
+    args.residual = residual_.Read(p_.epilogue.residual, rows);
+    args.dy = p_.backward ? dy_.Read(p_.source.data, rows) : nullptr;
+    args.means = of(kMeans), args.factors = of(kFactors);
+    args.offsets = of(kOffsets), args.slopes = of(kSlopes);
+    args.bias = p_.bias ? p_.bias + channel : nullptr, args.affine = FromChannel(p_.affine, channel);
+    args.activation = p_.epilogue.activation, args.clamp = p_.epilogue.clamp;
+    if (p_.moments) return args;
+    uk_.row_moments(args.x, {0, args.rows, args.count, args.count}, of(kMeans), of(kFactors));
+    for (Index i = 0; i < args.rows; ++i) SetFactor(p_, of(kMeans)[i], of(kFactors)[i] /= args.count);
+    return args;
   }
 
-  const NormPlan& plan_;
+  const PassPlan& plan_;
   const Problem& p_;
   const Microkernels& uk_;
-  float *const rows_, *const own_;
+  const Input& x_array_;
+  const Floats x_, dy_, residual_, target_, dresidual_;
+  float *const of_rows_, *const sums_;
 };
 
-void FindStatistics(const NormPlan& plan, Index image) {
-  const Index pitch = plan.pitch, size = plan.p.target_per_group;
-  float* const to = plan.statistics + image * 2 * pitch;
-  plan.uk.merge_moments(plan.moments + image * plan.runs * 2 * pitch, plan.runs, pitch, plan.run,
-                        plan.pixels, to);
+void SpreadMoments(const PassPlan& plan, Index image) {
+  const Problem& p = plan.p;
+  Zero(plan.Of(image, kMeans), kStatistics * plan.pitch);
+  for (Index group = 0, size = p.target_per_group; group < p.groups; ++group) {
+    const float* const own = p.moments + 2 * image * p.groups + group;
+    float mean = own[0], factor = own[p.groups];
+    SetFactor(p, mean, factor);
+    std::fill_n(plan.Of(image, kMeans) + group * size, size, mean);
+    std::fill_n(plan.Of(image, kFactors) + group * size, size, factor);
+  }
+}
+
+// Adds up so many [dz, dz u][channel], which lie `step` floats apart, in the first. It goes by
+// halves, which keeps the rounding error small.
+void AddUp(const PassPlan& plan, float* first, Index count, Index step) {
+  for (; count > 1; count -= count / 2) {
+    plan.uk.add(first + (count - count / 2) * step, step, first, {0, count / 2, 2 * plan.pitch, step});
+  }
+}
+
+void FindSlopes(const PassPlan& plan, Index image, const float* sums) {
+  const Problem& p = plan.p;
+  const Index size = p.target_per_group;
+  const float* const scale = FromChannel(p.affine, image / p.batch * plan.channels).scale;
   for (Index first = 0; first < plan.channels; first += size) {
-    double mean = 0, squares = 0;
-    for (Index c = first; c < first + size; ++c) mean += to[c];
-    mean /= size;
+    double offset = 0, slope = 0;
     for (Index c = first; c < first + size; ++c) {
-      squares += to[pitch + c] + (to[c] - mean) * (to[c] - mean) * plan.pixels;
+      const double own = p.affine.count ? scale[c] : 1;
+      offset += own * sums[c], slope += own * sums[plan.pitch + c];
     }
-    std::fill_n(to + first, size, mean);
-    std::fill_n(to + pitch + first, size,
-                1 / std::sqrt(squares / (size * plan.pixels) + plan.p.epsilon));
+    const double share = 1.0 / (size * TargetPixels(p));
+    std::fill_n(plan.Of(image, kOffsets) + first, size, p.is_centred ? offset * share : 0);
+    std::fill_n(plan.Of(image, kSlopes) + first, size, slope * share);
+  }
+}
+
+void FinishSums(const PassPlan& plan) {
+  const Problem& p = plan.p;
+  const Index step = plan.parts * 2 * plan.pitch, images = plan.images / p.weight_batch;
+  for (Index image = 0; image < plan.images; ++image) {
+    AddUp(plan, plan.sums + image * step, plan.parts, 2 * plan.pitch);
+    if (p.moments) FindSlopes(plan, image, plan.sums + image * step);
+  }
+  for (Index index = 0; index < p.weight_batch; ++index) {
+    float* const total = plan.sums + index * images * step;
+    AddUp(plan, total, images, step);
+    if (p.dbias) std::copy_n(total, plan.channels, p.dbias + index * plan.channels);
+    if (p.dw) std::copy_n(total + plan.pitch, plan.channels, p.dw + index * plan.channels);
   }
 }
 
 }  // namespace
 
 void RunNorm(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  NormPlan plan(p, uk, pool);
-  if (!plan.by_row) {
-    plan.finds_moments = true;
+  PassPlan plan(p, uk, pool);
+  for (Index image = 0; p.moments && image < plan.images; ++image) SpreadMoments(plan, image);
+  if (p.backward) {
+    plan.finds_sums = true, plan.finds_target = p.target.data && !p.moments;
     RunWorkers<NormWorker>(pool, plan);
-    for (Index image = 0; image < plan.images; ++image) FindStatistics(plan, image);
-    plan.finds_moments = false;
+    FinishSums(plan);
+    if (!p.target.data || !p.moments) return;
   }
+  plan.finds_sums = false, plan.finds_target = true;
   RunWorkers<NormWorker>(pool, plan);
 }
 

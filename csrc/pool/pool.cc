@@ -1,8 +1,7 @@
 // The pooling kernel, channels-last: the maximum or the sum of each window, without its padding.
 //
-// A task is some rows of targets. Adjacent targets whose windows are cut alike share one call of
-// the microkernel. Memory bounds it.
-#include "dwconv/taps.h"
+// A task is some rows of targets. Memory bounds it.
+#include "pool/windows.h"
 #include "runtime/kernels.h"
 #include "runtime/workspace.h"
 
@@ -42,31 +41,17 @@ class PoolWorker {
 
  private:
   void RunPiece(Index row, Range targets) {
-    const auto& [d, h, w] = p_.axes;
-    const Index channels = p_.groups, plane = row / h.target, image = plane / d.target;
-    const Index at = (row * w.target + targets.first) * channels;
+    const Index channels = p_.groups, at = (row * p_.axes[2].target + targets.first) * channels;
     float* const to = is_direct_ ? static_cast<float*>(p_.target.data) + at : row_;
-    const Range whole = {CeilDiv(w.pad, w.stride),
-                         FloorDiv(w.source + w.pad - Extent(w), w.stride) + 1};
-    for (Index x = targets.first, end; x < targets.end; x = end) {
-      end = x >= whole.first && x < whole.end ? min(whole.end, targets.end) : x + 1;
-      taps_.clear();
-      ForEachRealTap(d, plane % d.target, [&](Index, Index z) {
-        ForEachRealTap(p_.axes[1], row % p_.axes[1].target, [&](Index, Index y) {
-          const Index line =
-              ((image * p_.axes[0].source + z) * p_.axes[1].source + y) * p_.axes[2].source;
-          ForEachRealTap(p_.axes[2], x,
-                         [&](Index, Index own) { taps_.push_back((line + own) * channels); });
-        });
-      });
+    ForEachWindow(p_.axes, channels, row, targets, false, taps_, [&](Range x) {
       plan_.uk.pool({&p_.source,
-                     {0, end - x, channels, w.stride * channels},
+                     {0, x.size(), channels, p_.axes[2].stride * channels},
                      taps_.data(),
                      taps_.data() + taps_.size(),
                      p_.kernel == Kernel::kMaxPool,
-                     to + (x - targets.first) * pitch_,
+                     to + (x.first - targets.first) * pitch_,
                      pitch_});
-    }
+    });
     if (!is_direct_)
       plan_.uk.write(row_, pitch_, p_.target, {at, targets.size(), channels, channels});
   }
@@ -82,6 +67,7 @@ class PoolWorker {
 }  // namespace
 
 void RunPool(const Problem& p, const Microkernels& uk, const Pool& pool) {
+  if (p.backward) return RunPoolBackward(p, uk, pool);
   RunWorkers<PoolWorker>(pool, PoolPlan(p, uk, pool));
 }
 

@@ -116,6 +116,19 @@ inline Axis Transposed(const Axis& a) {
       a.target, a.source, a.taps, a.input_dilation, a.stride, a.dilation, Extent(a) - 1 - a.pad};
 }
 
+// Of a backward pass: the forward pass's shape, with x as its source and no other array.
+inline Problem ForwardOf(const Problem& back) {
+  Problem p = {back.kernel, false, back.channels_first, back.weight_batch, back.batch, back.groups,
+               back.target_per_group, back.source_per_group};
+  for (int i = 0; i < 3; ++i) p.axes[i] = Transposed(back.axes[i]);
+  p.source = back.forward_input;
+  return p;
+}
+
+// The same with only dx to find, or with all but that.
+inline Problem ForDx(Problem p) { return p.dw = p.dbias = nullptr, p.forward_input = {}, p; }
+inline Problem ForDw(Problem p) { return p.target = {}, p; }
+
 // The sources that some targets read, including those in the padding.
 inline Range Reads(const Axis& a, Range targets) {
   return {CeilDiv(targets.first * a.stride - a.pad, a.input_dilation),

@@ -12,7 +12,11 @@ void RunDwconvNchwFlat(const Problem&, const Microkernels&, const Pool&);
 void RunGemm(const Problem&, const Microkernels&, const Pool&);
 void RunIgemm(const Problem&, const Microkernels&, const Pool&);
 void RunWinograd(const Problem&, const Microkernels&, const Pool&);
+void RunWgrad(const Problem&, const Microkernels&, const Pool&);  // igemm's dw and dbias
+void RunWinogradWgrad(const Problem&, const Microkernels&, const Pool&);
 void RunPool(const Problem&, const Microkernels&, const Pool&);
+void RunPoolBackward(const Problem&, const Microkernels&, const Pool&);
+void RunMoments(const Problem&, const Microkernels&, const Pool&);
 void RunNorm(const Problem&, const Microkernels&, const Pool&);
 void RunBlock(const Block&, const Microkernels&, const Pool&);
 

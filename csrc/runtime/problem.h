@@ -20,6 +20,7 @@ enum class Kernel {
   kWinograd,
   kMaxPool,
   kSumPool,
+  kMoments,
   kNorm
 };
 
@@ -89,9 +90,14 @@ struct Problem {
   const float *weights, *bias;  // in float32; the weights only for a kernel that does not pack them
   const float* gate;            // multiplies the source: [batch, channels]
   Affine affine;
-  float epsilon;                          // of a normalisation
   const std::int32_t* segment_positions;  // of each token of y in its packed sequence
   float *dw, *dbias;
+
+  // A normalisation's backward pass finds the forward pass's z again, and its dw is the scale's.
+  float epsilon;
+  bool is_centred;
+  float* moments;   // [batch, means and variances, groups]
+  Output epilogue;  // of the forward pass; its `derivative` receives the residual's gradient
 };
 
 // Layers of which each reads the one before. Only the first has a source, and only the last a

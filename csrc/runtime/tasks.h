@@ -100,42 +100,61 @@ inline void AddPrefetch(Prefetch& prefetch, const Problem& p, Range sources, Ran
               p.backward ? p.forward_input.type : p.target.type, targets, tiles);
 }
 
+// Each run's copy of dw and dbias. The first run's is the result itself.
+class PartialSums {
+ public:
+  PartialSums(const Problem& p, Split split)
+      : p_(p),
+        split_(split),
+        weights_(p.dw ? Weights(p) : 0),
+        biases_(p.dbias ? SourceChannels(p) : 0),
+        copy_(RoundUp(p.weight_batch * (weights_ + biases_), 16)),
+        copies_(copy_ * (split.runs - 1)) {}
+
+  Index tasks() const { return p_.weight_batch * split_.parts * split_.runs; }
+
+  Task operator[](Index number) const {
+    const Index run = number % split_.runs, rest = number / split_.runs, index = rest / split_.parts;
+    float* const dw = run ? copies_ + (run - 1) * copy_ : p_.dw;
+    float* const dbias = run ? dw + p_.weight_batch * weights_ : p_.dbias;
+    return {index, rest % split_.parts, run, p_.dw ? dw + index * weights_ : nullptr,
+            p_.dbias ? dbias + index * biases_ : nullptr};
+  }
+
+  void AddUp(const Microkernels& uk, const Pool& pool, Index threads) const {
+    const auto add = [&](Index first, float* total, Index count) {
+      constexpr Index kChunk = 1024;
+      if (count == 0 || split_.runs == 1) return;
+      const Index chunks = CeilDiv(count, kChunk);
+      const Index useful = min({threads, chunks, count * split_.runs >> 16});
+      ParallelFor(pool, useful, chunks, [&](Index chunk, Index) {
+        const Range own = Range{0, count}.Part(chunk, kChunk);
+        uk.add(copies_ + first + own.first, copy_, total, {own.first, split_.runs - 1, own.size(), 0});
+      });
+    };
+    add(0, p_.dw, p_.weight_batch * weights_);
+    add(p_.weight_batch * weights_, p_.dbias, p_.weight_batch * biases_);
+  }
+
+ private:
+  const Problem& p_;
+  const Split split_;
+  const Index weights_, biases_, copy_;
+  const Scratch copies_;
+};
+
 // Gives each thread a Worker(problem, microkernels, plan), which allocates all that it needs, and
 // calls Run(task) on them.
 template <class Worker, class Plan>
 void RunTasks(const Problem& p, const Microkernels& uk, const Pool& pool, const Plan& plan) {
-  const Split split = plan.split;
-  const Index tasks = p.weight_batch * split.parts * split.runs;
+  const PartialSums sums(p, plan.split);
   const Index threads =
-      max<Index>(min<double>(Work(p) / kWorkPerThread, min(pool.threads, tasks)), 1);
+      max<Index>(min<double>(Work(p) / kWorkPerThread, min(pool.threads, sums.tasks())), 1);
   std::deque<Worker> workers;
   for (Index i = 0; i < threads; ++i) workers.emplace_back(p, uk, plan);
-
-  const Index weights = p.dw ? Weights(p) : 0, biases = p.dbias ? SourceChannels(p) : 0;
-  const Index copy = RoundUp(p.weight_batch * (weights + biases), 16);
-  const Scratch copies(copy * (split.runs - 1));
-  ParallelFor(pool, threads, tasks, [&](Index number, Index worker) {
-    const Index run = number % split.runs, rest = number / split.runs,
-                weight_index = rest / split.parts;
-    float* const dw = run ? copies + (run - 1) * copy : p.dw;
-    float* const dbias = run ? dw + p.weight_batch * weights : p.dbias;
-    workers[worker].Run({weight_index, rest % split.parts, run,
-                         p.dw ? dw + weight_index * weights : nullptr,
-                         p.dbias ? dbias + weight_index * biases : nullptr});
-  });
-
-  const auto add_copies = [&](Index first, float* total, Index count) {
-    constexpr Index kChunk = 1024;
-    if (count == 0 || split.runs == 1) return;
-    const Index chunks = CeilDiv(count, kChunk);
-    const Index useful = min({threads, chunks, count * split.runs >> 16});
-    ParallelFor(pool, useful, chunks, [&](Index chunk, Index) {
-      const Range own = Range{0, count}.Part(chunk, kChunk);
-      uk.add(copies + first + own.first, copy, total, {own.first, split.runs - 1, own.size(), 0});
-    });
-  };
-  add_copies(0, p.dw, p.weight_batch * weights);
-  add_copies(p.weight_batch * weights, p.dbias, p.weight_batch * biases);
+  ParallelFor(pool, threads, sums.tasks(),
+              [&](Index number, Index worker) { workers[worker].Run(sums[number]); });
+  sums.AddUp(uk, pool, threads);
 }
 
 }  // namespace jk

@@ -6,6 +6,7 @@
 #include "ukernels/pool.h"
 #include "ukernels/shuffle.h"
 #include "ukernels/transfer.h"
+#include "ukernels/wgrad.h"
 #include "ukernels/winograd.h"
 
 #define JK_QUOTE_TOKEN(name) #name
@@ -35,14 +36,14 @@ extern const Microkernels kMicrokernels = {JK_QUOTE(JK_ISA),
                                            DwconvFlatWgrad,
                                            Gemm,
                                            Igemm,
-                                           Pack,
+                                           Wgrad, Pack,
                                            WinogradInput,
                                            WinogradWeights,
                                            WinogradOutput,
-                                           PoolWindows,
+                                           WinogradDy, WinogradTaps, PoolWindows, PoolGradient,
                                            RowMoments,
                                            ColumnMoments,
                                            MergeMoments,
-                                           Normalise};
+                                           RunNormPass<NormPass::kForward>, RunNormPass<NormPass::kSums>, RunNormPass<NormPass::kDx>};
 
 }  // namespace jk::JK_ISA

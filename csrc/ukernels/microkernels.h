@@ -131,12 +131,32 @@ struct IgemmArgs {
   Lookahead* lookahead = nullptr;
 };
 
+// c = a^T b, or c += a^T b, where the columns are whole vectors of one panel. Row k of a is at
+// a[k] + offset. The rows of b and of c lie `columns` apart.
+struct WgradArgs {
+  const float* const* a;
+  Index offset, depth;
+  const float* b;
+  float* c;
+  Index rows, columns;
+  bool accumulates;
+};
+
 // From nine taps to 36 planes, each of them `rows` rows of one panel.
 struct WinogradWeightArgs {
   const float* w;
   Index tap_step, row_step, rows, columns;
   float* to;
   Index plane_step;
+};
+
+// The transpose of WinogradWeightArgs: from 36 planes of sums to nine taps of dw.
+struct WinogradTapArgs {
+  const float* sums;
+  Index plane_step, pitch, rows, columns;
+  float* dw;
+  Index tap_step, row_step;
+  bool accumulates;
 };
 
 // From one tile's 36 sums to at most 4x4 pixels, with the steps of IgemmArgs.
@@ -161,15 +181,37 @@ struct PoolArgs {
   Index pitch;
 };
 
-// to = affine((from - mean) * factor + bias), with a mean and a factor for each row or column.
+// Adds each row of dy to its window in `dx`, or to the window's maximum. `dx` stands for the part
+// of x from `origin` on. A negative tap lies in the padding.
+struct PoolGradientArgs {
+  const Input *dy, *x;  // with no x, it is a sum's
+  Index dy_at;
+  Rows rows;  // of the windows, in x
+  const Index *taps, *taps_end;
+  float* dx;
+  Index origin;
+};
+
+// Whether a normalisation's statistics and its parameters vary by the row or by the column.
+enum class NormLayout {
+  kRows,     // statistics by row, parameters by column: a layer normalisation
+  kColumns,  // both by column: channels-last
+  kPlanes    // both by row: channels-first
+};
+
+// On dense matrices, whose rows need not be whole vectors. With u = (x - mean) * factor,
+// z = affine(u + bias) + residual, and dz is dy times the derivative of clamp(activation(z)).
 struct NormArgs {
-  const float* from;
-  Rows rows;
-  bool by_row;
+  NormLayout layout;
+  Index rows, count;
+  const float *x, *residual, *dy;
   const float *means, *factors, *bias;
-  Affine affine;
-  float* to;
-  Index pitch;
+  Affine affine;  // of one pair at most, in a backward pass
+  Activation activation;
+  Clamp clamp;
+  float *sums, *products;  // of dz and dz * u: added to by column, or in kPlanes set by row
+  float *offsets, *slopes;  // the means of dz * scale and dz * scale * u, for each statistic
+  float *to, *dresidual;    // y or dx; and dz, if it is wanted
 };
 
 // Several planes of a convolution with no stride, whose rows have 3, 5 or 7 centred taps,
@@ -226,14 +268,20 @@ struct Microkernels {
   void (*gemm)(const GemmArgs&);
 
   void (*igemm)(const IgemmArgs&);
+  void (*wgrad)(const WgradArgs&);
   void (*pack)(const Input& from, const Rows& rows, float* panels, Index panel_step);
   // Of some channels of a tile's 6x6 pixels.
   void (*winograd_input)(const float* const* pixels, Index first, Index count, float* to,
                          Index plane_step);
   void (*winograd_weights)(const WinogradWeightArgs&);
   bool (*winograd_output)(const WinogradOutputArgs&);  // false if a sum is not finite
+  // The transpose of winograd_output, for 4x4 pixels of dy. It adds them to `sums`, if any.
+  void (*winograd_dy)(const float* const* pixels, Index first, Index count, float* to,
+                      Index plane_step, float* sums);
+  bool (*winograd_taps)(const WinogradTapArgs&);  // false if a tap is not finite
 
   void (*pool)(const PoolArgs&);
+  void (*pool_gradient)(const PoolGradientArgs&);
   // Moments are a mean, and the sum of the squared distances from it.
   void (*row_moments)(const float* from, const Rows& rows, float* means, float* squares);
   void (*column_moments)(const float* from, const Rows& rows, float* means, float* squares);
@@ -241,6 +289,8 @@ struct Microkernels {
   void (*merge_moments)(const float* from, Index parts, Index pitch, Index size, Index all,
                         float* to);
   void (*normalise)(const NormArgs&);
+  void (*norm_sums)(const NormArgs&);  // In kRows, it also sets the offsets and the slopes.
+  void (*norm_dx)(const NormArgs&);    // dx = (dz * scale - offset - u * slope) * factor
 };
 
 }  // namespace jk

@@ -19,7 +19,7 @@ def jvp(
     if isinstance(op, WithDerivatives):
         found, moved = op.jvp(results, given, moving)
     else:
-        found, moved = partial_jvp(_by_definition(op, operands, results), given, moving)
+        found, moved = jvp_by_definition(op, results, given, moving)
     zeros = {name: ad.Zero(jax.typeof(found[name]).to_tangent_aval()) for name in results}
     return [found[name] for name in results], [(zeros | moved)[name] for name in results]
 
@@ -34,9 +34,7 @@ def transpose(
     if isinstance(op, WithDerivatives):
         found = op.transpose(known, unknown, given)
     else:
-        function = _by_definition(op, operands, tuple(given))
-        zeros = {name: sharding.zeros(like) for name, like in unknown.items()}
-        (found,) = jax.vjp(lambda own: function(known | own), zeros)[1](given)
+        found = transpose_by_definition(op, known, unknown, given)
     return [found[n].astype(unknown[n].dtype) if n in found else None for n in operands]
 
 
@@ -48,8 +46,23 @@ def partial_jvp(
     return jax.jvp(lambda own: function(primals | own), (moving,), (tangents,))
 
 
-def _by_definition(op: Op, operands: Names, results: Names) -> Callable[[Arrays], Arrays]:
+def jvp_by_definition(
+    op: Op, results: Names, primals: Arrays, tangents: Arrays
+) -> tuple[Arrays, Arrays]:
+    return partial_jvp(_by_definition(op, results), primals, tangents)
+
+
+def transpose_by_definition(
+    op: Op, known: Arrays, unknown: dict[str, Any], cotangents: Arrays
+) -> Arrays:
+    function = _by_definition(op, tuple(cotangents))
+    zeros = {name: sharding.zeros(like) for name, like in unknown.items()}
+    return jax.vjp(lambda own: function(known | own), zeros)[1](cotangents)[0]
+
+
+def _by_definition(op: Op, results: Names) -> Callable[[Arrays], Arrays]:
     def function(arrays: Arrays) -> Arrays:
+        operands = op.ordered(arrays)
         like = jax.typeof(arrays[operands[0]])
         problem = lowering.describe(op, operands[0], like, results, "any")
         own = lowering.as_function(problem, Configuration(DEFINITION), operands, like)

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax.numpy as jnp
@@ -21,10 +21,15 @@ class Layout(NamedTuple):
     sizes: tuple[int, ...]  # with the channels of one group
     channel_axis: int | None  # counted from the end; None if all the groups share the array
     batched: bool = True  # A result that is not is a sum over the batch, in the type of sums.
+    is_statistic: bool = False  # A batched array that is in the type of sums too.
 
     @property
     def is_activation(self) -> bool:
-        return self.batched and self.channel_axis is not None
+        return self.batched and self.channel_axis is not None and not self.is_statistic
+
+    def dtype(self, of_x: Any) -> jnp.dtype:
+        """That of a result."""
+        return of_x if self.batched and not self.is_statistic else sum_dtype(of_x)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,8 +90,13 @@ class Op(abc.ABC):
         y: Any = self.own_layout("y")
         return y if kind == "residual" else Layout((y.sizes[y.channel_axis],), -1, batched=False)
 
+    def ordered(self, names: Iterable[str]) -> Names:
+        """Operands, with one that is like x or y first."""
+        steps = self.epilogue.operands
+        return tuple(sorted(names, key=lambda n: n in steps or not self.layout(n).is_activation))
+
     def own_shape(self, name: str, groups: int) -> tuple[int, ...]:
-        sizes, axis, _ = self.layout(name)
+        sizes, axis, *_ = self.layout(name)
         return tuple(n * groups if i == axis else n for i, n in enumerate(sizes, -len(sizes)))
 
     def groups(self, name: str, shape: Sequence[int]) -> int:
@@ -128,6 +138,18 @@ class Op(abc.ABC):
             found["derivative"] = last.nonlinearity.derivative(z)
         return {name: array.astype(dtype) for name, array in found.items()}
 
+    def in_part(
+        self, count: int, results: Names, run: Callable[..., Array], arrays: Arrays
+    ) -> Arrays:
+        """Runs only so many steps in `run(op, **arrays)`, and the rest in plain JAX."""
+        (fused, rest), dtype = self.epilogue.split(count), arrays["x"].dtype
+        own = {
+            name: array.astype(sum_dtype(dtype)) if self.layout(name).is_activation else array
+            for name, array in arrays.items()
+            if name not in rest.operands
+        }
+        return self.finish(rest, run(self.replace(epilogue=fused), **own), arrays, results, dtype)
+
 
 class WithDerivatives(Op):
     """An op with a backward kernel, whose rules bind that in place of the definition."""
@@ -167,7 +189,7 @@ class Problem(Generic[OpType]):
         return self.weight_batch, *batch, *self.op.own_shape(name, self.groups)
 
     def result_dtype(self, name: str) -> jnp.dtype:
-        return self.dtype if self.op.layout(name).batched else sum_dtype(self.dtype)
+        return self.op.layout(name).dtype(self.dtype)
 
     def type_of(self, name: str) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape(name)[self.weight_batch == 1 :]))}]"

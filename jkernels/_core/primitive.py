@@ -23,10 +23,7 @@ op_p = Primitive("jkernels")
 
 def bind(op: Op, results: Names, **operands: Any) -> Arrays:
     """Applies an op to the operands that are not None."""
-    present = [name for name, array in operands.items() if array is not None]
-    names = tuple(
-        sorted(present, key=lambda n: n in op.epilogue.operands or not op.layout(n).is_activation)
-    )
+    names = op.ordered(name for name, array in operands.items() if array is not None)
     arrays = sharding.align(op, names, [operands[name] for name in names])
     found = op_p.bind(*arrays, op=op, operands=names, results=results)
     if op.checks_nan:  # `checkify` knows only JAX's own primitives. XLA drops these unused sums.
@@ -39,7 +36,7 @@ def _result_types(like: Any, *_: Any, op: Op, operands: Names, results: Names) -
     return [
         like.update(
             shape=op.shape(name, operands[0], like.shape),
-            dtype=like.dtype if op.layout(name).batched else sum_dtype(like.dtype),
+            dtype=op.layout(name).dtype(like.dtype),
             weak_type=False,
             sharding=like.sharding.update(spec=sharding.partition(op, name, operands[0], like)),
         )

@@ -1,38 +1,80 @@
-"""The normalisation op, which `accelerate` makes of layer, group and instance normalisation."""
+"""The ops that `accelerate` makes of batch, layer, group, instance and RMS normalisation."""
 
 import dataclasses
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jkernels._core import Arrays
-from jkernels._core.op import Layout, Op
+from jkernels._core.op import Layout
+from jkernels._ops.backward import WithBackward
 
 
 @dataclasses.dataclass(frozen=True)
-class Norm(Op):
-    """(x - mean) / sqrt(variance + epsilon), over each group's channels and all of its pixels.
+class Moments(WithBackward):
+    """The mean and the variance of each group, over its channels and all of its pixels.
 
-    A layer normalisation has one pixel and one group. Any scale and bias are in the epilogue.
+    x is [batch, pixels, channels], or with a `width` [batch, pixels, channels, width]. For a batch
+    normalisation, the batch is 1, and the images are among the pixels.
     """
 
-    name: ClassVar = "normalisation"
+    name: ClassVar = "moments"
 
     pixels: int
     per_group: int
-    epsilon: float
-    spent_shape: tuple[int, ...] = ()  # If nothing else reads x: the shape that it was made in.
+    width: int = 1
 
     def own_layout(self, name: str) -> Layout:
+        if name == "moments":
+            return Layout((2, 1), -1, is_statistic=True)
+        if self.width > 1:
+            return Layout((self.pixels, self.per_group, self.width), -2)
         return Layout((self.pixels, self.per_group), -1)
 
     def definition(self, **operands: Array) -> Arrays:
-        def mean(values: Array) -> Array:
-            if self.pixels == 1 and values.shape[-1] == self.per_group:
-                return values.mean(-1, keepdims=True)
-            by_group = values.mean(1).reshape(len(values), 1, -1, self.per_group).mean(-1)
-            return jnp.repeat(by_group, self.per_group, -1)
+        mean = self._mean(operands["x"])
+        variance = self._mean(jnp.square(operands["x"] - self._by_channel(mean)))
+        return {"moments": jnp.stack([mean, variance], 1)}
 
-        centred = operands["x"] - mean(operands["x"])
-        return {"y": centred * lax.rsqrt(mean(jnp.square(centred)) + self.epsilon)}
+    def _mean(self, values: Array) -> Array:
+        """[batch, groups]"""
+        by_channel = values.mean((1, 3)[: values.ndim - 2])
+        return by_channel.reshape(len(values), -1, self.per_group).mean(-1)
+
+    def _by_channel(self, statistic: Array) -> Array:
+        if statistic.shape[1] > 1:
+            statistic = jnp.repeat(statistic, self.per_group, 1)
+        return jnp.expand_dims(statistic, (1, 3)[: 1 + (self.width > 1)])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Norm(Moments):
+    """(x - mean) / sqrt(variance + epsilon). Any scale and bias are in the epilogue.
+
+    A layer normalisation has one pixel and one group. Any other also takes x's "moments".
+    """
+
+    name: ClassVar = "normalisation"
+    redundant: ClassVar = ("moments",)
+
+    epsilon: float
+    is_centred: bool = True  # If not, it is x / sqrt(mean square + epsilon).
+    spent_shape: tuple[int, ...] = ()  # If nothing else reads x: the shape that it was made in.
+
+    @property
+    def moments(self) -> Moments:
+        return Moments(self.pixels, self.per_group, self.width, checks_nan=self.checks_nan)
+
+    def definition(self, **operands: Array) -> Arrays:
+        x = operands["x"]
+        x = x - self._by_channel(self._mean(x)) if self.is_centred else x
+        return {"y": x * self._by_channel(lax.rsqrt(self._mean(jnp.square(x)) + self.epsilon))}
+
+    def backward_steps(self) -> int:
+        last = ("residual", "activation", "clamp")
+        count = max(self.epilogue.matching((*own, *last)) for own in (["scale", "shift"], ["bias"]))
+        return count - self.epilogue.split(count)[0].nonlinearity.clamp.splits_ties
+
+    def keeping_operands(self) -> Self:
+        return self.replace(spent_shape=())

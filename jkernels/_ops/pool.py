@@ -7,11 +7,12 @@ import numpy as np
 from jax import Array, lax
 
 from jkernels._core import Arrays, Axis
-from jkernels._core.op import Layout, Op, Problem
+from jkernels._core.op import Layout, Problem
+from jkernels._ops.backward import WithBackward
 
 
 @dataclasses.dataclass(frozen=True)
-class Pool(Op):
+class Pool(WithBackward):
     """The maximum or the sum of each window, channels-last. Each channel is a group."""
 
     name: ClassVar = "pooling"

@@ -56,6 +56,8 @@ class Formulas:
         self.graph, self.known = graph, {x: _symbol(X, x.aval.size)}
         self.groups: Mask | None = None  # of the moments, in x
         self.epsilon: float | None = None
+        self.is_centred = True  # whether FACTOR is of the variance, and not of the mean square
+        self._later: dict[Any, Formula] = {}  # of sums that are found in two stages
 
     def follow(self, eqn: Any) -> Formula | None:
         """That of an equation's result, which is then known."""
@@ -68,13 +70,15 @@ class Formulas:
 
     def _applied(self, eqn: Any, result: Any) -> Formula | None:
         name, params, shape = eqn.primitive.name, eqn.params, eqn.invars[0].aval.shape
+        if eqn.outvars[0] in self._later:
+            return self._later[eqn.outvars[0]]
         if keeps_order(eqn):
             return self._of(eqn.invars[0])
         if name == "broadcast_in_dim" and sorted(axes := params["broadcast_dimensions"]) == [*axes]:
             padded = [shape[axes.index(i)] if i in axes else 1 for i in range(result.ndim)]
             return _broadcast(self._of(eqn.invars[0]), padded, result.shape)
         if name == "reduce_sum":
-            return self._summed(self._of(eqn.invars[0]), shape, params["axes"])
+            return self._sum(eqn)
         if name == "select_n" and (case := self._number(eqn.invars[0])) is not None:
             return self._of(eqn.invars[1 + int(case)])
         return self._arithmetic(eqn, result) if name in _ARITHMETIC else None
@@ -87,8 +91,8 @@ class Formulas:
                 return None
             given.append(own.terms)
         if name in ("sqrt", "rsqrt"):
-            masks[FACTOR] = masks.get(MEAN, ())
-            is_aligned = masks[FACTOR] == masks.get(MEAN_SQUARE)
+            masks[FACTOR] = masks.get(MEAN_SQUARE, ())
+            is_aligned = masks[FACTOR] == masks.get(MEAN, masks[FACTOR])
             terms = self._root(given[0], 1 if name == "rsqrt" else -1) if is_aligned else None
         elif name == "integer_pow" and eqn.params["y"] != 2:
             return None
@@ -98,10 +102,27 @@ class Formulas:
 
     def _root(self, terms: Terms, power: int) -> Terms | None:
         rest, epsilon = {own: c for own, c in terms.items() if own}, terms.get(term(), 0)
-        if not _is_variance(rest) or epsilon <= 0 or self.epsilon not in (None, epsilon):
+        if epsilon <= 0 or not (is_variance(rest) or are_equal(rest, {term(MEAN_SQUARE): 1})):
             return None
-        self.epsilon = epsilon
+        if self.epsilon and (self.epsilon, self.is_centred) != (epsilon, is_variance(rest)):
+            return None
+        self.epsilon, self.is_centred = epsilon, is_variance(rest)
         return {frozenset([(FACTOR, power)]): 1}
+
+    def _sum(self, eqn: Any) -> Formula | None:
+        """Under `vmap`, a mean over the pixels may be followed by one over the batch."""
+        (summed,), (result,), axes = eqn.invars, eqn.outvars, eqn.params["axes"]
+        later, divisor = self.graph.sole_reader(result), 1.0
+        if later and later.primitive.name == "div" and (own := self._number(later.invars[1])):
+            later, divisor = self.graph.sole_reader(later.outvars[0]), own
+        if not later or later.primitive.name != "reduce_sum":
+            return self._summed(self._of(summed), summed.aval.shape, axes)
+        kept = [axis for axis in range(summed.aval.ndim) if axis not in axes]
+        axes = *axes, *(kept[axis] for axis in later.params["axes"])
+        if not (whole := self._summed(self._of(summed), summed.aval.shape, axes)):
+            return None
+        self._later[later.outvars[0]] = whole._replace(terms=_scaled(whole.terms, 1 / divisor))
+        return _symbol(result, result.aval.size)
 
     def _summed(
         self, formula: Formula, shape: Sequence[int], axes: Sequence[int]
@@ -147,7 +168,7 @@ def are_equal(a: Terms, b: Terms) -> bool:
     return a.keys() == b.keys() and all(math.isclose(a[own], b[own], rel_tol=2e-7) for own in a)
 
 
-def _is_variance(terms: Terms) -> bool:
+def is_variance(terms: Terms) -> bool:
     return are_equal(terms, {term(MEAN_SQUARE): 1, term(MEAN, MEAN): -1})
 
 
@@ -183,7 +204,7 @@ def _divided(a: Terms, b: Terms) -> Terms | None:
 
 def _maximum(a: Terms, b: Terms) -> Terms | None:
     """A variance is kept from rounding to below 0."""
-    return (a or b) if not (a and b) and _is_variance(a or b) else None
+    return (a or b) if not (a and b) and is_variance(a or b) else None
 
 
 _ARITHMETIC: dict[str, Any] = {

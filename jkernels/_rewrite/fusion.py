@@ -48,8 +48,7 @@ class Tail:
     @property
     def reader(self) -> Any:
         """The equation that alone reads z."""
-        readers = self.graph.readers[self.z]
-        return self.graph.at(*readers) if len(readers) == 1 else None
+        return self.graph.sole_reader(self.z)
 
     def then(self, step: Any = None, indices: Any = None, operand: Any = None) -> "Tail":
         """With the reader, or these equations, as a step. A bias merges with one just before."""

@@ -4,6 +4,7 @@ A call in which nothing ends up replaced stays a call.
 """
 
 import collections
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -53,6 +54,20 @@ class Graph:
         is_written = isinstance(atom, Var) and atom in self.written_at
         return self.eqns[self.written_at[atom]] if is_written else None
 
+    def sole_reader(self, var: Any) -> Any:
+        return self.at(*readers) if len(readers := self.readers[var]) == 1 else None
+
+    def without(self, hidden: set[int]) -> "Graph":
+        """A view in which these equations read nothing."""
+        view = copy.copy(self)
+        view.readers = collections.defaultdict(set, {v: r - hidden for v, r in self.readers.items()})
+        return view
+
+    def part(self, indices: Sequence[int], inputs: list[Any], result: Any) -> Jaxpr:
+        """Some equations, which have no effects, as a program of their own."""
+        eqns, names = [self.eqns[index] for index in indices], self._jaxpr.debug_info
+        return Jaxpr([], inputs, [result], eqns, debug_info=names.with_unknown_names())
+
     def constant(self, atom: Any) -> float | None:
         """The one real number that fills it, if that is written in the program."""
         if isinstance(atom, Literal):
@@ -69,7 +84,8 @@ class Graph:
 
     def rebuilt(self, replaced: Replacements, other: Callable[[JaxprEqn], JaxprEqn]) -> Jaxpr:
         """The jaxpr with these replacements, and with `other` applied to the rest."""
-        gone = {var for i, eqn in replaced.items() if not eqn for var in self.eqns[i].outvars}
+        gone = {var for index in replaced for var in self.eqns[index].outvars}
+        gone -= {var for eqn in replaced.values() if eqn for var in eqn.outvars}
 
         def eqns() -> Iterator[JaxprEqn | None]:
             for call, own in self._calls:

@@ -1,6 +1,7 @@
 """Raises each layer of a graph, gives it its tail, prepares its weights, and joins blocks."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from jax.extend.core import JaxprEqn
@@ -16,6 +17,7 @@ from jkernels._rewrite import (
     replacement,
     spellings,
 )
+from jkernels._rewrite.gradients import Gradients
 from jkernels._rewrite.graph import Graph
 from jkernels._rewrite.raising import Raised
 from jkernels._rewrite.replacement import Call
@@ -30,25 +32,38 @@ class Layers:
     replaced: dict[int, JaxprEqn | None] = dataclasses.field(default_factory=dict)
 
     def replacements(self) -> dict[int, JaxprEqn | None]:
-        calls = []
+        calls, gradients = [], Gradients(self.graph)
         for find in (self._normalisation, self._layer):
             for index in range(len(self.graph.eqns)):
-                if index not in self.replaced and (call := find(index)):
-                    calls.append(call)
+                if index in self.replaced or self._with_its_gradients(find, index, gradients):
+                    continue
+                if call := find(self.graph, index, self.prepares):
+                    calls.append(self._claim(call))
         # A call takes its last equation's place, where all of its operands are known.
         for own in blocks.joined(calls, self.platform, self.replaced):
             if isinstance(own, Call):
                 self.replaced[own.tail.indices[-1]] = replacement.of_call(own)
             else:
                 self.replaced |= own.replacements()
-        return self.replaced
+        return gradients.pruned(self.replaced)
+
+    def _with_its_gradients(self, find: Callable[..., Any], index: int, own: Gradients) -> bool:
+        """Replaces a layer and its backward pass together, if the program has both."""
+        call = own.may_have(index) and find(own.forward, index, False)
+        found = own.replacements(call, self.replaced) if call else {}
+        self.replaced |= found
+        return bool(found)
 
     def _claim(self, call: Call) -> Call:
         self.replaced |= dict.fromkeys(call.earlier + call.tail.indices)
+        if call.moments:
+            self.replaced[min(call.earlier)] = call.moments
+        if self.platform == "cpu" and call.layer.op.name == "convolution":
+            self.replaced |= batch_norm.replacements(call.tail, self.replaced)
         return call._replace(tail=constants.folded(call.tail)) if self.prepares else call
 
-    def _normalisation(self, index: int) -> Call | None:
-        if not (found := norms.starting_at(self.graph, index, self.replaced)):
+    def _normalisation(self, graph: Graph, index: int, prepares: bool) -> Call | None:
+        if self.platform != "cpu" or not (found := norms.starting_at(graph, index, self.replaced)):
             return None
         raised = raising.between(found.layer, found.x.aval, self.platform, self.implementation)
         if not isinstance(raised, Raised) or not raised.configuration:
@@ -58,13 +73,12 @@ class Layers:
             tail, unfused = fusion.extended(tail, raised.configuration.kernel, self.replaced)
             if tail.is_rounded:
                 break
-        op = raised.layer.op.replace(epilogue=tail.epilogue, unfused=unfused)
-        return self._claim(
-            Call(raised.layer._replace(op=op), tail, {"x": found.x}, None, found.earlier)
-        )
+        op, moments = raised.layer.op.replace(epilogue=tail.epilogue, unfused=unfused), found.moments()
+        operands = {"x": found.x} | ({"moments": moments.outvars[-1]} if moments else {})
+        return Call(raised.layer._replace(op=op), tail, operands, None, found.earlier, moments)
 
-    def _layer(self, index: int) -> Call | None:
-        graph, eqn, earlier = self.graph, self.graph.eqns[index], tuple[int, ...]()
+    def _layer(self, graph: Graph, index: int, prepares: bool) -> Call | None:
+        eqn, earlier = graph.eqns[index], tuple[int, ...]()
         if not raising.is_layer(eqn):
             return None
         lhs: Any = eqn.invars[0]
@@ -82,10 +96,10 @@ class Layers:
         operands, panels = dict(zip(layer.names, eqn.invars, strict=False)), None
         tail = fusion.Tail(graph, (index,), layer.channel_axis, layer.op.epilogue)
         if not configuration:
-            return self._claim(Call(layer, tail, operands, None, earlier))
+            return Call(layer, tail, operands, None, earlier)
         tail, unfused = fusion.extended(tail, configuration.kernel, self.replaced)
         op = layer.op.replace(epilogue=tail.epilogue, unfused=unfused)
-        may_prepare = self.prepares and "w" in operands
+        may_prepare = prepares and "w" in operands
         panel = configuration.kernel.panel(problem, configuration) if may_prepare else 0
         if panel and (w := constants.value(graph, operands["w"])) is not None:
             op, panels = op.prepared(w.transpose(layer.orders[1]) if layer.orders else w, panel)
@@ -94,7 +108,4 @@ class Layers:
             layer, problem, tail.epilogue
         ):
             return None
-        call = self._claim(Call(layer._replace(op=op), tail, operands, panels, earlier))
-        if self.platform == "cpu":
-            self.replaced |= batch_norm.replacements(tail, self.replaced)
-        return call
+        return Call(layer._replace(op=op), tail, operands, panels, earlier)

@@ -1,19 +1,22 @@
-"""Raises a layer, group or instance normalisation, however its formula is arranged."""
+"""Raises a batch, layer, group, instance or RMS normalisation, however its formula is arranged."""
 
-from collections.abc import Container
+import functools
+import math
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
-from jax.extend.core import Var
+import jax
+from jax.extend.core import JaxprEqn, Var
 
-from jkernels._core import Epilogue
-from jkernels._ops.norm import Norm
-from jkernels._rewrite import formulas, spellings
-from jkernels._rewrite.formulas import FACTOR, MEAN, Formula, Formulas, X, term
+from jkernels._core import Epilogue, primitive
+from jkernels._ops.norm import Moments, Norm
+from jkernels._rewrite import formulas, replacement, spellings
+from jkernels._rewrite.formulas import FACTOR, MEAN, Formula, Formulas, Mask, X, term
 from jkernels._rewrite.fusion import Operand, Tail
 from jkernels._rewrite.graph import Graph
 from jkernels._rewrite.layer import Layer
 
-_MAX_EQUATIONS = 48
+_MAX_EQUATIONS = 64
 
 
 class Found(NamedTuple):
@@ -21,29 +24,49 @@ class Found(NamedTuple):
     x: Any
     tail: Tail
     earlier: tuple[int, ...]  # the equations before the tail's
+    statistics: dict[Any, int]  # what else is read among them: 0 for the mean, 1 for the variance
+
+    def moments(self) -> JaxprEqn | None:
+        """What finds its `statistics`, and last the op's "moments", if it needs those."""
+        op, groups = self.layer.op, self.layer.groups
+        if _is_by_row(op, groups):
+            return None
+        wanted = tuple((row, var.aval) for var, row in self.statistics.items())
+        function = functools.partial(jkernels_moments, op.moments, groups, wanted)
+        first = self.tail.graph.eqns[min(self.earlier)]
+        return replacement.equation(function, [self.x], first, [*self.statistics])
+
+
+@functools.partial(jax.jit, static_argnums=range(3))
+def jkernels_moments(op: Moments, groups: int, wanted: tuple, x: jax.Array) -> list[jax.Array]:
+    moments = primitive.bind(op, ("moments",), x=x.reshape(-1, *op.own_shape("x", groups)))["moments"]
+    return [*(moments[:, row].reshape(t.shape).astype(t.dtype) for row, t in wanted), moments]
 
 
 def starting_at(graph: Graph, index: int, claimed: Container[int]) -> Found | None:
-    """The one whose mean is found by this equation, if nothing else reads its statistics."""
+    """The one whose mean, or mean square, is found by this equation."""
     eqn = graph.eqns[index]
     if eqn.primitive.name != "reduce_sum" or not isinstance(x := eqn.invars[0], Var):
         return None
-    summed: Any = x.aval
-    if (
-        not summed.ndim
-        or not spellings.is_plain(summed)
-        or (summed.ndim > 1 and 0 in eqn.params["axes"])
-    ):
-        return None  # A batch normalisation sums over the first axis.
-    sources = [x]  # x may have been reshaped or widened for its statistics alone.
-    while (writer := graph.writer(sources[0])) and formulas.keeps_order(writer):
-        if not isinstance(writer.invars[0], Var) or graph.written_at[sources[0]] in claimed:
+    if not eqn.params["axes"] or not spellings.is_plain(x.aval):
+        return None
+    sources = [x]  # x may have been reshaped, widened or squared for its statistics alone.
+    while (writer := graph.writer(sources[0])) and graph.written_at[sources[0]] not in claimed:
+        is_square = writer.primitive.name in ("square", "integer_pow") or (
+            writer.primitive.name == "mul" and writer.invars[0] is writer.invars[1]
+        )
+        if not isinstance(writer.invars[0], Var) or not (is_square or formulas.keeps_order(writer)):
             break
         sources.insert(0, writer.invars[0])
-    return next(filter(None, (_of(graph, x, summed.shape[-1], claimed) for x in sources)), None)
+    # The last to be found has the most of the scale and the bias.
+    return next((own[-1] for x in sources if (own := [*_of(graph, x, claimed)])), None)
 
 
-def _of(graph: Graph, x: Any, last_axis: int, claimed: Container[int]) -> Found | None:
+def _is_by_row(op: Norm, groups: int) -> bool:
+    return op.pixels == op.width == groups == 1
+
+
+def _of(graph: Graph, x: Any, claimed: Container[int]) -> Iterator[Found]:
     known, taken, pending = Formulas(graph, x), list[int](), set(graph.readers[x])
     while pending and len(taken) < _MAX_EQUATIONS:
         pending.remove(place := min(pending))
@@ -51,62 +74,78 @@ def _of(graph: Graph, x: Any, last_axis: int, claimed: Container[int]) -> Found 
             continue
         taken.append(place)
         pending |= graph.readers[own.outvars[0]]
-        if known.epsilon and (found := _found(graph, known, formula, x, taken, last_axis)):
-            return found
-    return None
+        if known.epsilon and (found := _found(graph, known, formula, x, taken)):
+            yield found
 
 
 def _found(
-    graph: Graph, known: Formulas, formula: Formula, x: Any, taken: list[int], last_axis: int
+    graph: Graph, known: Formulas, formula: Formula, x: Any, taken: list[int]
 ) -> Found | None:
     """If the formula is (x - mean) * factor * scale + bias, where the last two are optional."""
     result: Any = graph.eqns[taken[-1]].outvars[0].aval
-    runs, masks = [*(known.groups or ())], dict(formula.masks)
-    runs = runs[1:] if runs and runs[0][1] else runs  # the batch
-    if result.size != x.aval.size or result.weak_type or not 1 <= len(runs) <= 3:
+    masks = dict(formula.masks)
+    if result.weak_type or masks.pop(X, None) != formulas.mask([(result.size, True)]):
         return None
-    pixels, groups, per_group = (*(length for length, _ in runs), 1, 1)[:3]
-    if groups == 1:
-        pixels, per_group = pixels // last_axis, last_axis
-    channels = groups * per_group
-    if not pixels or result.shape[-1] != channels:
+    if not masks.pop(FACTOR, None) == masks.pop(MEAN, known.groups) == known.groups:
         return None
-    if masks.pop(X, None) != formulas.mask([(result.size, True)]):
-        return None
-    if not masks.pop(MEAN, None) == masks.pop(FACTOR, None) == known.groups:
-        return None
-    by_channel = formulas.mask([(result.size // channels, False), (channels, True)])
-    if not all(isinstance(symbol, Var) and own == by_channel for symbol, own in masks.items()):
-        return None
-
     biases = [symbol for symbol in masks if term(symbol) in formula.terms]
     scales = [symbol for symbol in masks if symbol not in biases]
-    wanted = {term(X, FACTOR, *scales): 1.0, term(MEAN, FACTOR, *scales): -1.0}
-    if max(len(scales), len(biases)) > 1 or not formulas.are_equal(
-        formula.terms, wanted | {term(b): 1 for b in biases}
-    ):
+    wanted = {term(X, FACTOR, *scales): 1.0} | {term(bias): 1 for bias in biases}
+    wanted |= {term(MEAN, FACTOR, *scales): -1.0} if known.is_centred else {}
+    if max(len(scales), len(biases)) > 1 or not formulas.are_equal(formula.terms, wanted):
         return None
-    earlier = set(taken[-1:])
+    if not all(isinstance(symbol, Var) for symbol in masks) or result.size != x.aval.size:
+        return None
+    axes = dict.fromkeys([result.ndim - 1, min(result.ndim - 1, 1), 0])
+    layers = (_layer(known, result.shape, axis, {*masks.values()}) for axis in axes)
+    if not (layer := next(filter(None, layers), None)):
+        return None
+
+    earlier, statistics = set(taken[-1:]), {}
     for index in reversed(taken[:-1]):
-        readers = graph.readers[graph.eqns[index].outvars[0]]
-        if readers & earlier and not readers <= earlier:
-            return None
-        earlier |= {index} if readers & earlier else set()
+        var = graph.eqns[index].outvars[0]
+        if not graph.readers[var] & earlier:
+            continue
+        if not graph.readers[var] <= earlier:
+            if (row := _statistic(known, var)) is None or _is_by_row(layer.op, layer.groups):
+                return None
+            statistics[var] = row
+        earlier.add(index)
+    if any(atom in statistics for atom in masks):
+        return None
 
     epilogue, operands = Epilogue(), []
     for kind, arithmetic, atoms in (("scale", "mul", scales), ("bias", "add", biases)):
         for atom in atoms:
             epilogue = epilogue.then(kind)
             operands.append(Operand(kind, arithmetic, atom))
-    is_spent = pixels > 1 and x in graph.written_at and graph.readers[x] <= earlier
-    op = Norm(
-        pixels,
-        per_group,
-        known.epsilon or 0,
-        x.aval.shape * is_spent,
-        epilogue=epilogue,
-        checks_nan=True,
-    )
-    tail = Tail(graph, (taken[-1],), result.ndim - 1, epilogue, tuple(operands), x.aval.dtype)
-    layer = Layer(op, ("x", "y"), result.ndim - 1, groups, reshapes=True)
-    return Found(layer, x, tail, tuple(earlier - {taken[-1]}))
+    is_spent = layer.op.pixels > 1 and x in graph.written_at and graph.readers[x] <= earlier
+    op = layer.op.replace(spent_shape=x.aval.shape * is_spent, epilogue=epilogue)
+    tail = Tail(graph, (taken[-1],), layer.channel_axis, epilogue, tuple(operands), x.aval.dtype)
+    return Found(layer._replace(op=op), x, tail, tuple(earlier - {taken[-1]}), statistics)
+
+
+def _layer(known: Formulas, shape: tuple, axis: int, of_parameters: set[Mask]) -> Layer | None:
+    """If its channels can lie along this axis."""
+    runs, channels, width = known.groups or (), shape[axis], math.prod(shape[axis + 1 :])
+    by_channel = [(math.prod(shape[:axis]), False), (channels, True), (width, False)]
+    per_group = min((runs[-1][0] if runs and not runs[-1][1] else 1) // width, channels)
+    if not per_group or channels % per_group or of_parameters - {formulas.mask(by_channel)}:
+        return None
+    groups = channels // per_group
+    batch = max(math.prod(length for length, varies in runs if varies) // groups, 1)
+    pixels = math.prod(shape[:axis]) // batch
+    own = [(batch, True), (pixels, False), (groups, True), (per_group * width, False)]
+    if formulas.mask(own) != runs:
+        return None
+    options = {"epsilon": known.epsilon, "is_centred": known.is_centred, "checks_nan": True}
+    op = Norm(pixels, per_group, width, **dict[str, Any](options))
+    return Layer(op, ("x", "y"), axis, groups, reshapes=True)
+
+
+def _statistic(known: Formulas, var: Any) -> int | None:
+    """As in `Found.statistics`, if it has just one number for each group."""
+    terms, masks = known.known[var]
+    if var.aval.weak_type or {*masks.values()} != {formulas.mask([(var.aval.size, True)])}:
+        return None
+    return 0 if formulas.are_equal(terms, {term(MEAN): 1}) else 1 if formulas.is_variance(terms) else None

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Var
 
 from jkernels._core import Arrays, Names, primitive, sharding, sum_dtype
 from jkernels._ops.conv import parallel
@@ -25,6 +25,7 @@ class Call(NamedTuple):
     operands: dict[str, Any]  # the layer's own atoms, by name
     panels: np.ndarray | None = None  # prepared weights, which stand in for w
     earlier: tuple[int, ...] = ()  # the equations before the tail's that it stands for too
+    moments: JaxprEqn | None = None  # what takes the first of those equations' place
 
     @property
     def form(self) -> "Form":
@@ -59,8 +60,9 @@ class Form(NamedTuple):
         _add_operands(layer, given, self.own_type, steps)
         if layer.reshapes:
             for name in given.keys() - {"panels"}:
-                batch = (-1,) * layer.op.layout(name).batched
-                own = given[name].astype(self.own_type.dtype) if batch else given[name]
+                layout, own = layer.op.layout(name), given[name]
+                own = own.astype(self.own_type.dtype) if layout.is_activation else own
+                batch = (-1,) * layout.batched
                 given[name] = own.reshape(*batch, *layer.op.own_shape(name, layer.groups))
         return given
 
@@ -87,9 +89,17 @@ def of_call(call: Call) -> JaxprEqn:
 def equation(
     function: Callable[..., Any], inputs: list[Any], first: JaxprEqn, results: list[Any]
 ) -> JaxprEqn:
-    """A call that stands for the equations from `first` on. It must trace to just one.
+    """A call that stands for the equations from `first` on. Its first results are these."""
+    return traced(function, inputs, first, results)[0]
 
-    The inputs are atoms, or NumPy arrays that become its constants.
+
+def traced(
+    function: Callable[..., Any], inputs: list[Any], first: JaxprEqn, results: list[Any]
+) -> tuple[JaxprEqn, list[Any]]:
+    """As `equation`, with all of its results, of which some may be its inputs.
+
+    The function must trace to just one equation. The inputs are atoms, or NumPy arrays that become
+    its constants.
     """
     atoms = [atom for atom in inputs if not isinstance(atom, np.ndarray)]
 
@@ -97,10 +107,18 @@ def equation(
         left = iter(arrays)
         return function(*(a if isinstance(a, np.ndarray) else next(left) for a in inputs))
 
-    traced = function if len(atoms) == len(inputs) else jax.jit(with_constants)
+    own = function if len(atoms) == len(inputs) else jax.jit(with_constants)
     with first.ctx.manager, jax.disable_jit(False):
-        (eqn,) = jax.make_jaxpr(traced)(*(atom.aval for atom in atoms)).jaxpr.eqns
-    return eqn.replace(invars=atoms, outvars=results, source_info=first.source_info)
+        jaxpr = jax.make_jaxpr(own)(*(atom.aval for atom in atoms)).jaxpr
+    (eqn,) = jaxpr.eqns
+    names = {var: Var(var.aval) for var in eqn.outvars} | dict(zip(jaxpr.invars, atoms, strict=True))
+    names |= zip(jaxpr.outvars, results, strict=False)
+
+    def renamed(given: Sequence[Any]) -> list[Any]:
+        return [names[atom] if isinstance(atom, Var) else atom for atom in given]
+
+    own_atoms = {"invars": renamed(eqn.invars), "outvars": renamed(eqn.outvars)}
+    return eqn.replace(**own_atoms, source_info=first.source_info), renamed(jaxpr.outvars)
 
 
 @functools.partial(jax.jit, static_argnums=0)

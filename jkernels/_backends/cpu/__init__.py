@@ -18,7 +18,6 @@ BACKEND = Backend(
     {
         "convolution": choice.kernels,
         "block": lambda problem: [block.BLOCK],
-        "pooling": lambda problem: [between.MAX_POOL if problem.op.is_max else between.SUM_POOL],
-        "normalisation": lambda problem: [between.NORM],
+        **dict.fromkeys(("pooling", "moments", "normalisation", "backward"), between.kernels),
     },
 )

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from jkernels._backends.cpu.native import Geometry, LayerKernel, Request
+from jkernels._backends.cpu.native import Geometry, LayerKernel, LibraryKernel, Request, result_types
 from jkernels._core import Arrays, Axis, Configuration, Epilogue
 from jkernels._core.op import Problem
 
@@ -29,12 +29,21 @@ class Pool(Between):
         return epilogue.matching(("residual", "activation", "clamp"))
 
 
-class Norm(Between):
+class Moments(Between):
+    name = "moments"
+
+    def geometry(self, problem: Problem[Any]) -> Geometry:
+        op = problem.op
+        axes = [Axis(op.pixels, 1), *[Axis(op.width, 1)] * (op.width > 1)]
+        return Geometry(axes, op.per_group, op.per_group, op.width > 1)
+
+
+class Norm(Moments):
     name = "norm"
 
     def geometry(self, problem: Problem[Any]) -> Geometry:
         op = problem.op
-        return Geometry([Axis(op.pixels, 1)], op.per_group, op.per_group, epsilon=op.epsilon)
+        return super().geometry(problem)._replace(epsilon=op.epsilon, is_centred=op.is_centred)
 
     def request(
         self, problem: Problem[Any], configuration: Configuration, arrays: Arrays
@@ -48,4 +57,41 @@ class Norm(Between):
         return own._replace(operands=operands, types={"y": (shape, x.dtype)}, in_place=True)
 
 
-MAX_POOL, SUM_POOL, NORM = Pool("max_pool"), Pool("sum_pool"), Norm()
+class Backward(LibraryKernel):
+    """A kernel's backward pass, which takes the forward pass's operands and dy."""
+
+    def __init__(self, forward: Between) -> None:
+        self.forward, self.name = forward, forward.name
+
+    def unsupported(self, problem: Problem[Any]) -> str | None:
+        if self.forward is MOMENTS:
+            return "it finds no gradient of the moments alone"
+        return self.forward.unsupported(problem.replace(op=problem.op.forward))
+
+    def not_preferred(self, problem: Problem[Any]) -> str | None:
+        return self.forward.not_preferred(problem.replace(op=problem.op.forward))
+
+    def request(
+        self, problem: Problem[Any], configuration: Configuration, arrays: Arrays
+    ) -> Request:
+        own, types = problem.replace(op=problem.op.forward), result_types(problem)
+        if "dresidual" in types:  # It is written along with dx.
+            types.setdefault("dx", types["dresidual"])
+        operands = self.forward.buffers(own, arrays)
+        if self.forward is SUM_POOL:
+            del operands["x"]
+        attributes = self.forward.attributes(own, configuration.isa, [*operands, *types])
+        return Request("jkernels_backward", operands, types, attributes)
+
+
+MAX_POOL, SUM_POOL, MOMENTS, NORM = Pool("max_pool"), Pool("sum_pool"), Moments(), Norm()
+_BACKWARD = {kernel: Backward(kernel) for kernel in (MAX_POOL, SUM_POOL, MOMENTS, NORM)}
+
+
+def kernels(problem: Problem[Any]) -> list[Any]:
+    op = problem.op
+    if op.name == "backward":
+        return [_BACKWARD[own] for own in kernels(problem.replace(op=op.forward))]
+    if op.name == "pooling":
+        return [MAX_POOL if op.is_max else SUM_POOL]
+    return [MOMENTS if op.name == "moments" else NORM]

@@ -15,13 +15,15 @@ class Igemm(ConvolutionKernel):
     name = "igemm"
 
     def unsupported(self, problem: Problem) -> str | None:
-        if problem.op.packed or "dw" in problem.results:
-            return "it takes no segment_ids, and finds no dw"
+        if problem.op.packed:
+            return "it takes no segment_ids"
         return super().unsupported(problem)
 
     def not_preferred(self, problem: Problem) -> str | None:
         op = problem.op
         sources, targets = (op.in_per_group, op.out_per_group)[:: -1 if op.is_backward else 1]
+        if "dw" in problem.results and "dx" not in problem.results:
+            sources, targets = targets, sources
         if problem.groups == 1 and targets < 8 and sources >= 16:
             return "under 8 outputs do not fill its vectors"
         return super().not_preferred(problem)
@@ -34,6 +36,9 @@ class Igemm(ConvolutionKernel):
         """Those of the convolution from dy to dx. XLA cancels this for a transposed layer."""
         op, groups = problem.op, problem.groups
         inputs, outputs, taps = op.in_per_group, op.out_per_group, math.prod(op.kernel)
+        if undo:  # dw is not mirrored, and is channels-last.
+            by_tap = w.reshape(-1, taps, inputs, groups * outputs)
+            return by_tap.swapaxes(1, 3).reshape(w.shape) if op.channels_first else w
         first = 3 if op.channels_first else 1
         mirrored = lax.rev(w, range(first, first + op.rank))
         if op.channels_first:
@@ -41,8 +46,8 @@ class Igemm(ConvolutionKernel):
         return mirrored.reshape(-1, inputs, groups, outputs).swapaxes(1, 3)
 
     def run(self, problem: Problem, configuration: Configuration, arrays: Arrays) -> Arrays:
-        """It leaves dbias to the core."""
-        results = tuple(name for name in problem.results if name != "dbias")
+        """With no dw to find, it leaves dbias to the core."""
+        results = tuple(n for n in problem.results if n != "dbias" or "dw" in problem.results)
         return super().run(problem.replace(results=results), configuration, arrays)
 
 

@@ -22,6 +22,7 @@ class Geometry(NamedTuple):
     out_per_group: int = 1
     channels_first: bool = False
     epsilon: float = 0
+    is_centred: bool = True
 
 
 class Request(NamedTuple):
@@ -92,6 +93,7 @@ class LayerKernel(LibraryKernel):
             "buffers": " ".join(buffers),
             "channels_first": own.channels_first,
             "epsilon": np.float32(own.epsilon),
+            "is_centred": own.is_centred,
             **integers(problem, "weight_batch", "batch", "groups"),
             **integers(own, "in_per_group", "out_per_group"),
             **integers(problem.op, "panel"),

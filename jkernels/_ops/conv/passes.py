@@ -81,18 +81,6 @@ class Site(NamedTuple):
 class Forward(Convolution, WithDerivatives):
     step: ClassVar = "forward"
 
-    def in_part(
-        self, count: int, results: Names, run: Callable[..., Array], arrays: Arrays
-    ) -> Arrays:
-        """Runs only so many steps in `run(op, **arrays)`, and the rest in plain JAX."""
-        (fused, rest), dtype = self.epilogue.split(count), arrays["x"].dtype
-        own = {
-            name: array.astype(sum_dtype(dtype)) if self.layout(name).is_activation else array
-            for name, array in arrays.items()
-            if name not in rest.operands
-        }
-        return self.finish(rest, run(self.replace(epilogue=fused), **own), arrays, results, dtype)
-
     def __call__(self, **arrays: Array | None) -> Array:
         return primitive.bind(self, ("y",), **arrays)["y"]
 

@@ -50,6 +50,7 @@ Description Describe(const Attributes& a, const std::string& prefix) {
           integer("in_per_group"),
           integer("out_per_group"),
           real("epsilon"),
+ text("is_centred") == "True",
           integer("panel"),
           axis("depth"),
           axis("height"),

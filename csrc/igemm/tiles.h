@@ -1,0 +1,65 @@
+// Winograd's tiles: 4x4 targets, and the sources that they read.
+#pragma once
+
+#include "igemm/arrays.h"
+#include "igemm/grid.h"
+
+namespace jk {
+
+constexpr Index kPlanes = 36;
+
+// Planes are padded apart, so that they miss each other's cache sets.
+inline Index PaddedPlane(Index floats) { return RoundUp(floats, 32) + 16; }
+
+inline Grid TileGrid(const Problem& p) {
+  return {p.batch, {1, CeilDiv(p.axes[1].target, 4), CeilDiv(p.axes[2].target, 4)}};
+}
+
+class Tiles {
+ public:
+  // The transforms read whole vectors.
+  static bool IsStaged(const Problem& p, const Microkernels& uk) {
+    return Source::IsStaged(p) || p.source_per_group % uk.lanes;
+  }
+
+  Tiles(const Problem& p, const Microkernels& uk, Workspace& workspace)
+      : p_(p),
+        source_(p, uk, workspace, IsStaged(p, uk)),
+        zeros_(workspace.Next().Get(p.source_per_group + uk.lanes)) {
+    Zero(zeros_, p.source_per_group + uk.lanes);
+  }
+
+  // Calls use(place in the block, pixels) with the square of sources that each tile reads.
+  template <class Use>
+  void ForEach(Range block, Index first_image, Index group, Range channels, Use use) {
+    const Axis &h = p_.axes[1], &w = p_.axes[2];
+    const Grid grid = TileGrid(p_);
+    auto [images, box] = grid.Bounds(block);
+    for (int i : {1, 2}) box[i] = Reads(p_.axes[i], {4 * box[i].first, 4 * box[i].end});
+    source_.Fetch({first_image + images.first, first_image + images.end}, box, group, channels);
+    // A tile that overhangs the target reads nothing that only its overhang would.
+    const Range rows = RealReads(h, {0, h.target}), columns = RealReads(w, {0, w.target});
+    const Index side = 3 + w.taps, pitch = source_.pixel_step();
+    grid.ForEachRun(block, [&](const Grid::Run& r) {
+      for (Index tile = r.x.first; tile < r.x.end; ++tile) {
+        const Index top = 4 * r.y - h.pad, left = 4 * tile - w.pad;
+        const Range ys = Range{top, top + side}.Within(rows);
+        const Range xs = Range{left, left + side}.Within(columns);
+        const float* pixels[kPlanes];
+        if (ys.size() * xs.size() < side * side) std::fill_n(pixels, kPlanes, zeros_);
+        for (Index y = ys.first; y < ys.end; ++y) {
+          const float* const row = source_.At(first_image + r.image, 0, y, 0);
+          for (Index x = xs.first; x < xs.end; ++x) pixels[(y - top) * side + x - left] = row + x * pitch;
+        }
+        use(r.offset + tile - r.x.first, pixels);
+      }
+    });
+  }
+
+ private:
+  const Problem& p_;
+  Source source_;
+  float* const zeros_;
+};
+
+}  // namespace jk

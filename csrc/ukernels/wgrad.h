@@ -1,0 +1,61 @@
+// The packed GEMM's microkernel for dw, which sums over pixels: tiles of some inputs by one panel.
+//
+// Each step loads a pixel of the panel and broadcasts adjacent channels of x. The panel stays in
+// the first-level cache while x streams past, so the multiply-add units bound its speed.
+#pragma once
+
+#include "ukernels/igemm.h"
+
+namespace jk::JK_ISA {
+
+constexpr int WgradRows(int vectors) {
+  return vectors * 2 > kPanelVectors ? kTileRows * kPanelVectors / vectors : 2 * kTileRows;
+}
+
+template <int kVectors, int kRows = WgradRows(kVectors)>
+__attribute__((noinline)) void WgradBands(const WgradArgs& p, Index row, Index rows, Index bands) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return WgradBands<kVectors, kRows - 1>(p, row, rows, bands);
+  }
+  constexpr Index kPitch = kVectors * kLanes, kAhead = kLineBytes / sizeof(float) + kRows;
+  for (; bands > 0; --bands, row += kRows) {
+    Vec sums[kRows][kVectors] = {};
+    const Index offset = p.offset + row;
+    const float* panel = p.b;
+    for (const float *const *pixel = p.a, *const *end = p.a + p.depth; pixel < end; ++pixel) {
+      const float* a = *pixel + offset;
+      Opaque(a);
+      __builtin_prefetch(a + kAhead, 0, 2);
+      Vec b[kVectors];
+      JK_UNROLL for (int v = 0; v < kVectors; ++v) b[v] = Load(panel + v * kLanes);
+      panel += kPitch;
+      JK_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Vec from_a = Splat(a[r]);
+        JK_UNROLL for (int v = 0; v < kVectors; ++v) AddProduct(sums[r][v], from_a, b[v]);
+      }
+    }
+    float* const c = p.c + row * kPitch;
+    const auto for_each_sum = [&](auto use) JK_LAMBDA {
+      JK_UNROLL for (int r = 0; r < kRows; ++r) {
+        JK_UNROLL for (int v = 0; v < kVectors; ++v) use(c + r * kPitch + v * kLanes, sums[r][v]);
+      }
+    };
+    if (p.accumulates) for_each_sum([](float* at, Vec& sum) JK_LAMBDA { sum += Load(at); });
+    for_each_sum([](float* at, Vec sum) JK_LAMBDA { Store(at, sum); });
+  }
+}
+
+// The rows are cut into even bands, so that none is thin.
+template <int kVectors = kPanelVectors>
+void Wgrad(const WgradArgs& p) {
+  if constexpr (kVectors > 1) {
+    if (p.columns < kVectors * kLanes) return Wgrad<kVectors - 1>(p);
+  }
+  constexpr std::uint32_t kMost = WgradRows(kVectors);
+  const std::uint32_t rows = p.rows, bands = (rows + kMost - 1) / kMost;
+  const Index few = rows / bands, taller = rows % bands;
+  if (taller) WgradBands<kVectors>(p, 0, few + 1, taller);
+  WgradBands<kVectors>(p, taller * (few + 1), few, bands - taller);
+}
+
+}  // namespace jk::JK_ISA
