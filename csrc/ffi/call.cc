@@ -61,6 +61,7 @@ int FindActivation(std::string_view name) {
 
 bool ReadShape(const Description& d, bool backward, Problem& p) {
   p.backward = backward, p.channels_first = d.channels_first;
+ p.mirrors_weights = d.mirrors_weights;
   p.weight_batch = d.weight_batch, p.batch = d.batch, p.groups = d.groups;
   p.source_per_group = backward ? d.out_per_group : d.in_per_group;
   p.target_per_group = backward ? d.in_per_group : d.out_per_group;
@@ -100,6 +101,7 @@ bool IsPoolSupported(const Call& c, const Problem& p) {
 
 bool IsSupported(const Call& call, const Problem& p) {
   if (call.gate.count && (p.kernel != Kernel::kIgemm || p.channels_first)) return false;
+  if (p.mirrors_weights && (!Packs(p) || !p.backward || p.channels_first)) return false;
   if (p.kernel >= Kernel::kMoments) return IsNormSupported(call, p);
   if (p.backward && (call.bias.count || call.scale.count || call.residual.count)) return false;
   if (!HasWeights(p)) return IsPoolSupported(call, p);

@@ -34,6 +34,7 @@ struct Description {
   std::string_view kernel, isa;
   std::string_view buffers;  // the names of the operands and then the results, with spaces between
   bool channels_first;
+  bool mirrors_weights;  // as in Problem
   Index weight_batch, batch, groups, in_per_group, out_per_group;
   float epsilon;  // of a normalisation
   bool is_centred;  // or else it divides by the root mean square

@@ -26,7 +26,7 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jk::EpilogueDescription,
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     jk::Description, JK_FIELD(Description, kernel), JK_FIELD(Description, isa),
-    JK_FIELD(Description, buffers), JK_FIELD(Description, channels_first),
+    JK_FIELD(Description, buffers), JK_FIELD(Description, channels_first), JK_FIELD(Description, mirrors_weights),
     JK_FIELD(Description, weight_batch), JK_FIELD(Description, batch),
     JK_FIELD(Description, groups), JK_FIELD(Description, in_per_group),
     JK_FIELD(Description, out_per_group), JK_FIELD(Description, epsilon), JK_FIELD(Description, is_centred),

@@ -27,23 +27,24 @@ class Source {
     }
     for (int i = 0; i < 3; ++i) box[i] = box[i].Within({0, sizes[i]});
     const Index own_inputs = wanted.size(), first = group * inputs + wanted.first;
-    SetSteps(SizesOf(box), own_inputs);
+    const Index pitch = own_inputs < 128 ? own_inputs : Pitch(own_inputs, uk_.lanes);
+    SetSteps(SizesOf(box), pitch);
     float* const stage = stage_.Get(images.size() * steps_[0] + uk_.lanes);
     Zero(stage + images.size() * steps_[0], uk_.lanes);
     data_ = stage, origin_ = 0;
     origin_ = -Offset(images.first, box[0].first, box[1].first, box[2].first) - wanted.first;
     for (Index image = images.first; image < images.end; ++image) {
       ForEachContiguous(box, sizes, [&](Index pixel, Index own, Index count) {
-        float* const to = stage + (image - images.first) * steps_[0] + own * own_inputs;
+        float* const to = stage + (image - images.first) * steps_[0] + own * pitch;
         const Rows rows = {(image * pixels + pixel) * all + first, count, own_inputs, all};
         if (p_.channels_first) {
           if (!transposer_) transposer_.emplace(uk_);
           const Index at = (image * all + first) * pixels + pixel;
-          transposer_->Read(p_.source, {at, own_inputs, count, pixels}, to, own_inputs);
+          transposer_->Read(p_.source, {at, own_inputs, count, pixels}, to, pitch);
         } else if (p_.gate) {
-          uk_.read_scaled(p_.source, rows, p_.gate + image * all + first, to, own_inputs);
+          uk_.read_scaled(p_.source, rows, p_.gate + image * all + first, to, pitch);
         } else {
-          uk_.read(p_.source, own_inputs == all ? Rows{rows.at, 1, count * all, 0} : rows, to, own_inputs);
+          uk_.read(p_.source, own_inputs == all && pitch == all ? Rows{rows.at, 1, count * all, 0} : rows, to, pitch);
         }
       });
     }

@@ -47,6 +47,7 @@ class Panels {
   void Pack(const Slice& s, const Chunk& chunk, float* to) {
     const Index panel_step = chunk.rows() * uk_.panel, rows = chunk.depth.size();
     if (p_.channels_first) return PackChannelsFirst(s, chunk, to);
+    if (p_.mirrors_weights) return PackMirrored(s, chunk, to);
     const Place place = Find(s);
     for (Index i = chunk.segments.first; i < chunk.segments.end; ++i, to += rows * uk_.panel) {
       const Index at = place.at + (chunk.starts[i] + chunk.depth.first) * place.row_step;
@@ -69,15 +70,43 @@ class Panels {
   // Fetches so many adjacent rows of each panel.
   Lookahead Ahead(const Slice& s, Index first_row, Index rows) const {
     if (p_.channels_first && !p_.is_prepared) return {};
-    const Place place = Find(s);
+    const auto start = reinterpret_cast<std::uintptr_t>(p_.stored_weights.data);
     const Index bytes = Bytes(p_.stored_weights.type);
-    return {reinterpret_cast<std::uintptr_t>(p_.stored_weights.data) +
-                (place.at + first_row * place.row_step) * bytes,
+    if (p_.mirrors_weights) {
+      const Rows r = Mirrored(s, first_row, rows);
+      return {start + r.at * bytes, CeilDiv(r.count, uk_.panel), uk_.panel * bytes, r.rows, r.step * bytes};
+    }
+    const Place place = Find(s);
+    return {start + (place.at + first_row * place.row_step) * bytes,
             CeilDiv(s.columns.size(), uk_.panel), place.panel_step * bytes, rows,
             place.row_step * bytes};
   }
 
  private:
+  // The weights are [tap, output, input], with the taps reversed. These are a slice's, for up to so
+  // many rows of one tap.
+  Rows Mirrored(const Slice& s, Index row, Index rows) const {
+    const Index inputs = p_.source_per_group, all = SourceChannels(p_);
+    const Index tap = Taps(p_) - 1 - row / inputs, input = row % inputs;
+    const Index at = (tap * p_.target_per_group + s.columns.first) * all + s.group * inputs + input;
+    return {s.weight_index * Weights(p_) + at, s.columns.size(), min(rows, inputs - input), all};
+  }
+
+  void PackMirrored(const Slice& s, const Chunk& chunk, float* to) {
+    if (!transposer_) transposer_.emplace(uk_);
+    for (Index n = 0; n < s.columns.Parts(uk_.panel); ++n) {
+      const Slice own = {s.weight_index, s.group, s.columns.Part(n, uk_.panel)};
+      if (own.columns.size() % uk_.lanes) Zero(to, chunk.rows() * uk_.panel);
+      for (Index i = chunk.segments.first; i < chunk.segments.end; ++i) {
+        for (Index k = chunk.depth.first; k < chunk.depth.end;) {
+          const Rows r = Mirrored(own, chunk.starts[i] + k, chunk.depth.end - k);
+          transposer_->Read(p_.stored_weights, r, to, uk_.panel);
+          k += r.count, to += r.count * uk_.panel;
+        }
+      }
+    }
+  }
+
   // The weights are [output, input, tap]. A panel's inputs are transposed with all their taps.
   void PackChannelsFirst(const Slice& s, const Chunk& chunk, float* to) {
     const Index inputs = p_.source_per_group, taps = Taps(p_), panel = uk_.panel;

@@ -14,7 +14,7 @@ class Product {
   Product(const Problem& p, const Microkernels& uk, Workspace& workspace)
       : p_(p),
         uk_(uk),
-        windows_(p, uk, workspace),
+        windows_(p, uk, workspace, Source::IsStaged(p)),
         panels_(p, uk, workspace),
         target_(p, uk),
         packed_(workspace.Next()),

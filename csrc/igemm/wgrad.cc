@@ -2,14 +2,14 @@
 //
 // A task keeps a slice of dw in the second-level cache, and takes it through a run of blocks of
 // pixels. It packs a block's dy one panel at a time, with the activation's derivative, and reads x
-// where it lies. The multiply-add units bound it. dw is channels-last, whatever the layout.
+// through a table of pointers. The multiply-add units bound it. dw is channels-last, whatever the layout.
 #include "igemm/windows.h"
 #include "runtime/kernels.h"
 
 namespace jk {
 namespace {
 
-constexpr Index kPanelFloats = 5 << 10;  // of dy, in the first-level cache
+constexpr Index kBlockPixels = 64;  // A whole panel of them shares the first-level cache with x.
 constexpr Index kSliceColumns = 256, kPixelsPerRun = 1024, kMaxRuns = 16;
 
 // Blocks and runs fix the order of the sums, so they depend on the shape alone. Slices do not.
@@ -19,6 +19,7 @@ struct WgradPlan {
   const Microkernels& uk;
   const Phase phase;
   const Index depth, panels, threads;  // depth is that of a segment
+  const bool is_staged;  // x is also copied if it is read often, and its pixels lie far apart
   const Blocks blocks;
   Index depth_parts = 1, segment_parts = 1, column_parts;
   Split split;
@@ -33,14 +34,15 @@ struct WgradPlan {
         depth(phase.merged * p.source_per_group),
         panels(CeilDiv(p.target_per_group, uk.panel)),
         threads(UsefulThreads(pool, Work(back))),
-        blocks(phase.grid, CeilDiv(phase.grid.count(), BlockPixels()), Source::IsStaged(p)),
+        is_staged(Source::IsStaged(p) || (p.source_per_group >= 128 && panels >= 4)),
+ blocks(phase.grid, CeilDiv(phase.grid.count(), BlockPixels()), is_staged),
         sums(back, Divide()),
         tasks(sums.tasks()) {}
 
  private:
   Index BlockPixels() const {
     const Index columns = min(RoundUp(p.target_per_group, uk.lanes), uk.panel);
-    return min<Index>(kPanelFloats / columns, 160);
+    return min<Index>(kBlockPixels * uk.panel / columns, 160);
   }
 
   Split Divide() {
@@ -73,7 +75,7 @@ class WgradWorker {
       : plan_(plan),
         p_(plan.p),
         uk_(plan.uk),
-        windows_(p_, uk_, workspace),
+        windows_(p_, uk_, workspace, plan.is_staged),
         panel_(workspace.Next()),
         sums_(workspace.Next()) {}
 
@@ -105,9 +107,13 @@ class WgradWorker {
       const float* const* const table = windows_.List(plan_.phase, block, first_image, group, depth);
       for_each_panel([&](Range channels, Index pitch, float* c) {
         const float* const dz = Pack(first_image * TargetPixels(p_), block, channels, pitch);
+        const bool is_last = channels.end == group * outputs + min(panels.end * uk_.panel, outputs);
+        RowsAhead ahead =
+            Ahead(first_image * TargetPixels(p_) + (is_last ? block.end : block.first), block.size(),
+                  is_last ? group * outputs + panels.first * uk_.panel : channels.end, rows);
         for (Index s = segments.first; s < segments.end; ++s, c += depth.size() * pitch) {
           uk_.wgrad({table + s * block.size(), depth.first, block.size(), dz, c, depth.size(), pitch,
-                     n > run.first});
+                     n > run.first, &ahead});
         }
         if (!finds_dbias) return;
         n == run.first ? Zero(c, 2 * pitch) : Zero(c + pitch, pitch);
@@ -128,6 +134,15 @@ class WgradWorker {
   }
 
  private:
+  // The next panel of dy, to be fetched while so many rows of dw are found.
+  RowsAhead Ahead(Index first_pixel, Index pixels, Index channel, Index rows) const {
+    if (p_.channels_first) return {};
+    const Input& dy = plan_.back.source;
+    const Index bytes = Bytes(dy.type), step = TargetChannels(p_) * bytes;
+    return {reinterpret_cast<std::uintptr_t>(dy.data) + first_pixel * step + channel * bytes, pixels,
+            min(uk_.panel * bytes, step), step, CeilDiv(pixels, rows / 12 + 1)};
+  }
+
   const float* Pack(Index first_pixel, Range block, Range channels, Index pitch) {
     const Index all = TargetChannels(p_), pixels = TargetPixels(p_);
     float* const panel = panel_.Get(block.size() * pitch);

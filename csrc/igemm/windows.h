@@ -67,9 +67,9 @@ struct Phase {
 
 class Windows {
  public:
-  Windows(const Problem& p, const Microkernels& uk, Workspace& workspace)
+  Windows(const Problem& p, const Microkernels& uk, Workspace& workspace, bool is_staged)
       : p_(p),
-        source_(p, uk, workspace, Source::IsStaged(p)),
+        source_(p, uk, workspace, is_staged),
         table_(workspace.Next()),
         borders_(workspace.Next()) {}
 

@@ -110,7 +110,7 @@ class WinogradWorker {
                      inputs.first * place.row_step;
     Index tap_step = all * place.row_step;
     const bool is_plain =
-        !p_.channels_first && IsPlain(p_.stored_weights) && columns % uk_.lanes == 0;
+        !p_.channels_first && !p_.mirrors_weights && IsPlain(p_.stored_weights) && columns % uk_.lanes == 0;
     if (!p_.is_prepared && !is_plain) {
       Index starts[9];
       for (Index tap = 0; tap < 9; ++tap) starts[tap] = tap * all;

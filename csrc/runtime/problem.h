@@ -86,6 +86,7 @@ struct Problem {
   Output target;        // y, or dx
   Input forward_input;  // x, when dw is wanted
   Input stored_weights;
+  bool mirrors_weights;  // whether those are the forward pass's, for a packed GEMM's dx
   bool is_prepared;             // whether those are float32 panels, [panel, taps, inputs, channels]
   const float *weights, *bias;  // in float32; the weights only for a kernel that does not pack them
   const float* gate;            // multiplies the source: [batch, channels]

@@ -131,6 +131,12 @@ struct IgemmArgs {
   Lookahead* lookahead = nullptr;
 };
 
+// Rows of memory that a later call needs. Each tile fetches `share` of them. The sizes count bytes.
+struct RowsAhead {
+  std::uintptr_t first;
+  Index rows, width, step, share;
+};
+
 // c = a^T b, or c += a^T b, where the columns are whole vectors of one panel. Row k of a is at
 // a[k] + offset. The rows of b and of c lie `columns` apart.
 struct WgradArgs {
@@ -140,6 +146,7 @@ struct WgradArgs {
   float* c;
   Index rows, columns;
   bool accumulates;
+  RowsAhead* ahead = nullptr;
 };
 
 // From nine taps to 36 planes, each of them `rows` rows of one panel.

@@ -12,6 +12,14 @@ constexpr int WgradRows(int vectors) {
   return vectors * 2 > kPanelVectors ? kTileRows * kPanelVectors / vectors : 2 * kTileRows;
 }
 
+JK_INLINE void PrefetchRows(RowsAhead& next) {
+  for (Index n = Min(next.share, next.rows); n > 0; --n, --next.rows, next.first += next.step) {
+    for (Index line = 0; line < next.width; line += kLineBytes) {
+      __builtin_prefetch(reinterpret_cast<void*>(next.first + line), 0, 2);
+    }
+  }
+}
+
 template <int kVectors, int kRows = WgradRows(kVectors)>
 __attribute__((noinline)) void WgradBands(const WgradArgs& p, Index row, Index rows, Index bands) {
   if constexpr (kRows > 1) {
@@ -19,11 +27,17 @@ __attribute__((noinline)) void WgradBands(const WgradArgs& p, Index row, Index r
   }
   constexpr Index kPitch = kVectors * kLanes, kAhead = kLineBytes / sizeof(float) + kRows;
   for (; bands > 0; --bands, row += kRows) {
+    float* const c = p.c + row * kPitch;
+    JK_UNROLL for (Index i = 0; i < kRows * kPitch; i += kLineBytes / sizeof(float)) {
+      __builtin_prefetch(c + i);
+    }
+    if (p.ahead) PrefetchRows(*p.ahead);
+
     Vec sums[kRows][kVectors] = {};
-    const Index offset = p.offset + row;
+    const Index offset = (p.offset + row) * sizeof(float);
     const float* panel = p.b;
-    for (const float *const *pixel = p.a, *const *end = p.a + p.depth; pixel < end; ++pixel) {
-      const float* a = *pixel + offset;
+    const auto step = [&](const float* pixel) JK_LAMBDA {
+      auto a = reinterpret_cast<const float*>(reinterpret_cast<const char*>(pixel) + offset);
       Opaque(a);
       __builtin_prefetch(a + kAhead, 0, 2);
       Vec b[kVectors];
@@ -33,8 +47,11 @@ __attribute__((noinline)) void WgradBands(const WgradArgs& p, Index row, Index r
         const Vec from_a = Splat(a[r]);
         JK_UNROLL for (int v = 0; v < kVectors; ++v) AddProduct(sums[r][v], from_a, b[v]);
       }
-    }
-    float* const c = p.c + row * kPitch;
+    };
+    const float *const *pixel = p.a, *const *const end = p.a + p.depth;
+    if (p.depth % 2) step(*pixel++);
+    for (; pixel < end; pixel += 2) Opaque(panel), step(pixel[0]), step(pixel[1]);
+
     const auto for_each_sum = [&](auto use) JK_LAMBDA {
       JK_UNROLL for (int r = 0; r < kRows; ++r) {
         JK_UNROLL for (int v = 0; v < kVectors; ++v) use(c + r * kPitch + v * kLanes, sums[r][v]);

@@ -60,7 +60,8 @@ class Norm(Moments):
 
     epsilon: float
     is_centred: bool = True  # If not, it is x / sqrt(mean square + epsilon).
-    spent_shape: tuple[int, ...] = ()  # If nothing else reads x: the shape that it was made in.
+    made_in: tuple[int, ...] = ()  # the shape of x before it was reshaped, if that is known
+    spends_x: bool = False  # whether nothing else reads it
 
     @property
     def moments(self) -> Moments:
@@ -77,4 +78,4 @@ class Norm(Moments):
         return count - self.epilogue.split(count)[0].nonlinearity.clamp.splits_ties
 
     def keeping_operands(self) -> Self:
-        return self.replace(spent_shape=())
+        return self.replace(spends_x=False)

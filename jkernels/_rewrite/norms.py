@@ -120,7 +120,7 @@ def _found(
             epilogue = epilogue.then(kind)
             operands.append(Operand(kind, arithmetic, atom))
     is_spent = layer.op.pixels > 1 and x in graph.written_at and graph.readers[x] <= earlier
-    op = layer.op.replace(spent_shape=x.aval.shape * is_spent, epilogue=epilogue)
+    op = layer.op.replace(made_in=x.aval.shape, spends_x=is_spent, epilogue=epilogue)
     tail = Tail(graph, (taken[-1],), layer.channel_axis, epilogue, tuple(operands), x.aval.dtype)
     return Found(layer._replace(op=op), x, tail, tuple(earlier - {taken[-1]}), statistics)
 

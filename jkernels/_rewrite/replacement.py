@@ -130,9 +130,9 @@ def jkernels_layer(form: Form, *inputs: Array) -> Array:
     elif wanted == "y":
         found = parallel.convolve(op, **given)
     elif wanted == "dx":
-        found = parallel.convolve(
-            op.replace(transposed=True), given["dy"], _mirrored(layer, given["w"])
-        )
+        is_in_order = layer.orders[1][-1] == len(layer.orders[1]) - 1
+        op = op.replace(transposed=True, has_mirrored_weights=is_in_order)
+        found = parallel.convolve(op, given["dy"], _mirrored(layer, given["w"]))
     else:
         found = Site(op).backward(None, given["dy"], given["x"], None, False)["dw"]
         found = _mirrored(layer, found) if layer.is_mirrored else found

@@ -49,12 +49,7 @@ class Norm(Moments):
         self, problem: Problem[Any], configuration: Configuration, arrays: Arrays
     ) -> Request:
         own = super().request(problem, configuration, arrays)
-        x, shape = own.operands["x"], problem.op.spent_shape
-        if math.prod(shape) != x.size:
-            return own
-        # XLA copies an array that is reshaped and then overwritten.
-        operands = own.operands | {"x": x.reshape(shape)}
-        return own._replace(operands=operands, types={"y": (shape, x.dtype)}, in_place=True)
+        return _in_place(own, problem.op.made_in) if problem.op.spends_x else own
 
 
 class Backward(LibraryKernel):
@@ -75,13 +70,31 @@ class Backward(LibraryKernel):
         self, problem: Problem[Any], configuration: Configuration, arrays: Arrays
     ) -> Request:
         own, types = problem.replace(op=problem.op.forward), result_types(problem)
-        if "dresidual" in types:  # It is written along with dx.
-            types.setdefault("dx", types["dresidual"])
-        operands = self.forward.buffers(own, arrays)
+        if like := types.get("dx") or types.get("dresidual"):  # The two are written together.
+            types = {"dx": like} | types
+        operands = self.forward.buffers(own, {"dy": arrays["dy"]} | arrays)
         if self.forward is SUM_POOL:
             del operands["x"]
         attributes = self.forward.attributes(own, configuration.isa, [*operands, *types])
-        return Request("jkernels_backward", operands, types, attributes)
+        request = Request("jkernels_backward", operands, types, attributes)
+        # After a nonlinearity, dy is seldom read by anything else.
+        spends_dy = self.forward is NORM and own.op.epilogue.nonlinearity and like
+        return _in_place(request, own.op.made_in) if spends_dy else request
+
+
+def _in_place(request: Request, shape: tuple[int, ...]) -> Request:
+    """The first result takes the first operand's buffer, if that was made in this shape.
+
+    XLA copies an array that is reshaped and then overwritten.
+    """
+    (name, array), result = next(iter(request.operands.items())), next(iter(request.types))
+    if math.prod(shape) != array.size:
+        return request
+    return request._replace(
+        operands=request.operands | {name: array.reshape(shape)},
+        types=request.types | {result: (shape, array.dtype)},
+        in_place=True,
+    )
 
 
 MAX_POOL, SUM_POOL, MOMENTS, NORM = Pool("max_pool"), Pool("sum_pool"), Moments(), Norm()

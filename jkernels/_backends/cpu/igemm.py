@@ -7,7 +7,8 @@ from jax import lax
 
 from jkernels._backends.convolution import Problem
 from jkernels._backends.cpu import library
-from jkernels._backends.cpu.convolution import ConvolutionKernel
+from jkernels._backends.cpu.convolution import ConvolutionKernel, is_nchw
+from jkernels._backends.cpu.native import Geometry
 from jkernels._core import Arrays, Configuration, cdiv
 
 
@@ -32,8 +33,15 @@ class Igemm(ConvolutionKernel):
         is_one_matrix = problem.groups == problem.weight_batch == 1
         return library.load().isas[configuration.isa or ""].panel if is_one_matrix else 0
 
+    def geometry(self, problem: Problem) -> Geometry:
+        op = problem.op
+        mirrors = op.is_backward and not (is_nchw(problem) or op.has_mirrored_weights)
+        return super().geometry(problem)._replace(mirrors_weights=mirrors)
+
     def backward_weights(self, problem: Problem, w: Any, undo: bool = False) -> Any:
-        """Those of the convolution from dy to dx. XLA cancels this for a transposed layer."""
+        """Those of the convolution from dy to dx, unless the kernel mirrors them as it packs."""
+        if self.geometry(problem).mirrors_weights:
+            return w
         op, groups = problem.op, problem.groups
         inputs, outputs, taps = op.in_per_group, op.out_per_group, math.prod(op.kernel)
         if undo:  # dw is not mirrored, and is channels-last.

@@ -21,6 +21,7 @@ class Geometry(NamedTuple):
     in_per_group: int = 1
     out_per_group: int = 1
     channels_first: bool = False
+    mirrors_weights: bool = False
     epsilon: float = 0
     is_centred: bool = True
 
@@ -92,6 +93,7 @@ class LayerKernel(LibraryKernel):
             "isa": isa,
             "buffers": " ".join(buffers),
             "channels_first": own.channels_first,
+            "mirrors_weights": own.mirrors_weights,
             "epsilon": np.float32(own.epsilon),
             "is_centred": own.is_centred,
             **integers(problem, "weight_batch", "batch", "groups"),

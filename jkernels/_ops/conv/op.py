@@ -37,6 +37,7 @@ class Convolution(Op):
     weight_dtype: jnp.dtype = jnp.dtype(jnp.float32)  # noqa: RUF009 (a dtype is immutable)
     precision: Precision = None
     transposed: bool = False  # The user's forward pass is this convolution's backward pass.
+    has_mirrored_weights: bool = False  # w was just mirrored, and XLA cancels doing so again.
 
     @property
     def is_backward(self) -> bool:

@@ -44,6 +44,7 @@ Description Describe(const Attributes& a, const std::string& prefix) {
           text("isa"),
           text("buffers"),
           text("channels_first") == "True",
+ text("mirrors_weights") == "True",
           integer("weight_batch"),
           integer("batch"),
           integer("groups"),
