@@ -71,6 +71,10 @@ class Op(abc.ABC):
         """The layers that it is made of."""
         return [problem]
 
+    def covered_steps(self) -> Epilogue:
+        """For `explain`: the steps that it applies, or differentiates."""
+        return self.epilogue
+
     def title(self, problem: "Problem") -> str:
         """For `explain`."""
         return f"{self.name} of {problem.type_of('x')}"

@@ -15,7 +15,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from jkernels._core import autodiff, lowering, sharding
-from jkernels._core.epilogue import sum_dtype
 from jkernels._core.op import Arrays, Names, Op
 
 op_p = Primitive("jkernels")

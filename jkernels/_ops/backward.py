@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 
 import jax
 
-from jkernels._core import Arrays, Names, autodiff, primitive
+from jkernels._core import Arrays, Epilogue, Names, autodiff, primitive
 from jkernels._core.op import Layout, Op, Problem, WithDerivatives
 
 
@@ -60,6 +60,9 @@ class _Derivative(Op):
 
     def own_layout(self, name: str) -> Layout:
         return self.forward.layout(name[1:] if name[0] in "td" else name)
+
+    def covered_steps(self) -> Epilogue:
+        return self.forward.epilogue
 
     def title(self, problem: Problem) -> str:
         title = self.forward.title(problem.replace(op=self.forward))

@@ -97,7 +97,7 @@ def _of_op(eqn: JaxprEqn, platform: str, devices: int) -> Iterator[Entry]:
     for number, problem in enumerate(parts, 1):
         candidate = chosen if is_joined or problem is whole else choice.choose(problem)
         op, (own, rest), notes = problem.op, candidate.configuration.kernel.share(problem), []
-        fused = [*map(_name, own.op.epilogue.steps)]
+        fused = [*map(_name, own.op.covered_steps().steps)]
         if is_joined:
             fused = (
                 ["gate"] * ("gate" in operands)

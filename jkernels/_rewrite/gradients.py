@@ -107,7 +107,7 @@ class Gradients:
     def _match(
         self, pattern: Any, inputs: list[Any], moving: list[Any], dy: Any
     ) -> tuple[dict[Any, tuple[int, list[Any]]], set[int]]:
-        """Where each input's gradient is, with the other terms there; and the pattern's equations."""
+        """Where each gradient is, with the other terms there; and the equations that match."""
         (numbers, writers), (jaxpr, own) = self._numbers, pattern
         for var, atom in zip(jaxpr.invars, [*inputs, dy], strict=True):
             numbers[var] = numbers[atom]
@@ -216,6 +216,7 @@ def _both_passes(
     forward, (_, *saved) = replacement.traced(jkernels_forward, inputs, first, [call.tail.z])
     found: dict[int, JaxprEqn | None] = {call.tail.indices[-1]: forward}
     if call.moments:
+        found |= {graph.written_at[var]: None for var in call.moments.outvars[:-1]}
         found[min(call.earlier)] = call.moments
     for index, others in later:
         eqn, result = graph.eqns[index], graph.eqns[index].outvars[0]

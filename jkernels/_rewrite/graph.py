@@ -60,7 +60,9 @@ class Graph:
     def without(self, hidden: set[int]) -> "Graph":
         """A view in which these equations read nothing."""
         view = copy.copy(self)
-        view.readers = collections.defaultdict(set, {v: r - hidden for v, r in self.readers.items()})
+        view.readers = collections.defaultdict(
+            set, {v: r - hidden for v, r in self.readers.items()}
+        )
         return view
 
     def part(self, indices: Sequence[int], inputs: list[Any], result: Any) -> Jaxpr:

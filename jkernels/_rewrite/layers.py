@@ -73,7 +73,10 @@ class Layers:
             tail, unfused = fusion.extended(tail, raised.configuration.kernel, self.replaced)
             if tail.is_rounded:
                 break
-        op, moments = raised.layer.op.replace(epilogue=tail.epilogue, unfused=unfused), found.moments()
+        op, moments = (
+            raised.layer.op.replace(epilogue=tail.epilogue, unfused=unfused),
+            found.moments(),
+        )
         operands = {"x": found.x} | ({"moments": moments.outvars[-1]} if moments else {})
         return Call(raised.layer._replace(op=op), tail, operands, None, found.earlier, moments)
 

@@ -39,7 +39,9 @@ class Found(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=range(3))
 def jkernels_moments(op: Moments, groups: int, wanted: tuple, x: jax.Array) -> list[jax.Array]:
-    moments = primitive.bind(op, ("moments",), x=x.reshape(-1, *op.own_shape("x", groups)))["moments"]
+    moments = primitive.bind(op, ("moments",), x=x.reshape(-1, *op.own_shape("x", groups)))[
+        "moments"
+    ]
     return [*(moments[:, row].reshape(t.shape).astype(t.dtype) for row, t in wanted), moments]
 
 
@@ -148,4 +150,10 @@ def _statistic(known: Formulas, var: Any) -> int | None:
     terms, masks = known.known[var]
     if var.aval.weak_type or {*masks.values()} != {formulas.mask([(var.aval.size, True)])}:
         return None
-    return 0 if formulas.are_equal(terms, {term(MEAN): 1}) else 1 if formulas.is_variance(terms) else None
+    return (
+        0
+        if formulas.are_equal(terms, {term(MEAN): 1})
+        else 1
+        if formulas.is_variance(terms)
+        else None
+    )

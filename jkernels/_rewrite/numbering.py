@@ -6,7 +6,7 @@ A sum of cotangents is numbered by its terms, in whatever order they were added.
 import collections
 import itertools
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
@@ -23,7 +23,7 @@ class Numbering:
 
     def __getitem__(self, atom: Any) -> int:
         if isinstance(atom, Literal):
-            value = np.asarray(atom.val, atom.aval.dtype)
+            value = np.asarray(atom.val, cast(Any, atom.aval).dtype)
             return self._number((value.dtype, value.shape, value.tobytes()))
         if atom not in self._of_var:
             self._of_var[atom] = next(self._fresh)
@@ -56,4 +56,6 @@ def _parameters(eqn: JaxprEqn) -> Hashable:
         return object()
     if custom := nested.custom_jvp(eqn):
         return str(custom[0])
-    return tuple((n, v if isinstance(v, Hashable) else object()) for n, v in sorted(eqn.params.items()))
+    return tuple(
+        (n, v if isinstance(v, Hashable) else object()) for n, v in sorted(eqn.params.items())
+    )

@@ -111,14 +111,14 @@ def traced(
     with first.ctx.manager, jax.disable_jit(False):
         jaxpr = jax.make_jaxpr(own)(*(atom.aval for atom in atoms)).jaxpr
     (eqn,) = jaxpr.eqns
-    names = {var: Var(var.aval) for var in eqn.outvars} | dict(zip(jaxpr.invars, atoms, strict=True))
-    names |= zip(jaxpr.outvars, results, strict=False)
+    names: dict[Any, Any] = {var: Var(var.aval) for var in eqn.outvars}
+    names |= [*zip(jaxpr.invars, atoms, strict=True), *zip(jaxpr.outvars, results, strict=False)]
 
     def renamed(given: Sequence[Any]) -> list[Any]:
         return [names[atom] if isinstance(atom, Var) else atom for atom in given]
 
-    own_atoms = {"invars": renamed(eqn.invars), "outvars": renamed(eqn.outvars)}
-    return eqn.replace(**own_atoms, source_info=first.source_info), renamed(jaxpr.outvars)
+    eqn = eqn.replace(invars=renamed(eqn.invars), outvars=renamed(eqn.outvars))
+    return eqn.replace(source_info=first.source_info), renamed(jaxpr.outvars)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -25,6 +25,7 @@ def taken(f, *args):
     """The normalisations and poolings, each with what is fused."""
     found = [e for e in entries(jk.accelerate(f), *args) if e.problem.op.name != "convolution"]
     assert all(e.backend == "cpu" for e in found)
+    found = [e for e in found if e.problem.op.name != "moments"]
     return [" ".join([e.candidate.configuration.kernel.name, *e.fused]) for e in found]
 
 
@@ -57,6 +58,11 @@ def repeated(x, g, b):
     return (x - m) * (lax.rsqrt(v + 1e-3) * g) + b
 
 
+def in_two_stages(x, g, b):
+    centred = x - x.mean((1, 2)).mean(0)
+    return centred / jnp.sqrt((centred * centred).mean((1, 2)).mean(0) + 1e-3) * g + b
+
+
 def statistics(x):
     return mean(x), lax.rsqrt(x.var(-1, keepdims=True) + 1e-3)
 
@@ -77,7 +83,11 @@ SPELLINGS = {
     "groups": (lambda *a: jax.nn.silu(grouped(*a)), ["norm scale bias silu"]),
     "repeated": (repeated, ["norm scale bias"]),
     "interleaved_groups": (functools.partial(grouped, axes=(1, 2)), []),
-    "batch": (functools.partial(as_flax, axes=(0, 1, 2)), []),
+    "batch": (functools.partial(as_flax, axes=(0, 1, 2)), ["norm scale bias"]),
+    "channels_first": (lambda x, g, b: as_flax(x, g[:, None, None], 0, (0, 2, 3)), ["norm scale"]),
+    "rms": (lambda x, g, b: x * lax.rsqrt(mean(x * x) + 1e-3) * g, ["norm scale"]),
+    "centred_rms": (lambda x, g, b: (x - mean(x)) * lax.rsqrt(mean(x**2) + 1e-3), []),
+    "in_two_stages": (in_two_stages, ["norm scale bias"]),
     "unbiased": (lambda x, g, b: (x - mean(x)) / jnp.sqrt(x.var(-1, ddof=1)[..., None] + 1), []),
     "epsilon_outside": (lambda x, g, b: (x - mean(x)) / (x.std(-1, keepdims=True) + 0.1), []),
     "not_centred": (lambda x, g, b: x * statistics(x)[1], []),
@@ -106,7 +116,9 @@ def test_spellings(name):
 
     assert taken(f, X, G, B) == wanted
     both = jax.jit(lambda f, *args: (f(*args), gradient(f)(*args)), static_argnums=0)
-    assert_trees_close(both(jk.accelerate(f), X, G, B), both(f, X, G, B))
+    expected = both(f, X, G, B)
+    assert_trees_close(both(jk.accelerate(f), X, G, B), expected)
+    assert_trees_close(jax.jit(jk.accelerate(gradient(f)))(X, G, B), expected[1])
 
 
 @pytest.mark.parametrize("rounds", [True, False])
@@ -157,18 +169,61 @@ def test_the_layers_of_each_library(monkeypatch, tmp_path):
         layer.build(X.shape)
         return layer
 
-    norms = [
-        *map(of_linen, (linen.LayerNorm(), linen.GroupNorm(4), linen.InstanceNorm())),
-        nnx.LayerNorm(16, rngs=nnx.Rngs(0)),
-        nnx.GroupNorm(16, 2, use_fast_variance=False, rngs=nnx.Rngs(0)),
-        jax.vmap(jax.vmap(jax.vmap(equinox.nn.LayerNorm(16)))),
-        *map(built, (keras.layers.LayerNormalization(), keras.layers.GroupNormalization(4))),
-    ]
-    pools = [functools.partial(linen.max_pool, window_shape=(2, 2)), keras.layers.MaxPooling2D()]
-    for layer in norms + pools:
+    def of_equinox(module):
+        return lambda x: jax.vmap(module)(x.transpose(0, 3, 1, 2))
+
+    def in_training(module):
+        variables = module.init(jax.random.key(0), X)
+        return lambda x: module.apply(variables, x, mutable=["batch_stats"])
+
+    def nnx_batch_norm(x):
+        module = nnx.BatchNorm(16, rngs=nnx.Rngs(0))
+        return module(x), module.mean[...], module.var[...]
+
+    def keras_batch_norm(x, layer=built(keras.layers.BatchNormalization())):  # noqa: B008
+        variables = layer.trainable_variables, layer.non_trainable_variables
+        return layer.stateless_call(*jax.tree.map(np.array, variables), x, training=True)
+
+    def equinox_batch_norm(x):
+        module, state = equinox.nn.make_with_state(equinox.nn.BatchNorm)(16, "n", mode="batch")
+        each = jax.vmap(module, (0, None), (0, None), axis_name="n")
+        y, state = each(x.transpose(0, 3, 1, 2), state)
+        return y, state.get(module.batch_state_index)
+
+    def by_pixel(module):
+        return jax.vmap(jax.vmap(jax.vmap(module)))
+
+    layers = {
+        "norm scale bias": [
+            *map(of_linen, (linen.LayerNorm(), linen.GroupNorm(4), linen.InstanceNorm())),
+            nnx.LayerNorm(16, rngs=nnx.Rngs(0)),
+            nnx.GroupNorm(16, 2, use_fast_variance=False, rngs=nnx.Rngs(0)),
+            *map(by_pixel, (equinox.nn.LayerNorm(16), equinox.nn.RMSNorm(16))),
+            of_equinox(equinox.nn.GroupNorm(4, 16)),
+            *map(built, (keras.layers.LayerNormalization(), keras.layers.GroupNormalization(4))),
+            in_training(linen.BatchNorm(use_running_average=False)),
+            *(nnx_batch_norm, keras_batch_norm, equinox_batch_norm),
+        ],
+        "norm scale": [
+            of_linen(linen.RMSNorm()),
+            nnx.RMSNorm(16, rngs=nnx.Rngs(0)),
+            built(keras.layers.RMSNormalization()),
+        ],
+        "max_pool": [
+            functools.partial(linen.max_pool, window_shape=(2, 2)),
+            keras.layers.MaxPooling2D(),
+        ],
+    }
+    for wanted, layer in ((wanted, layer) for wanted, own in layers.items() for layer in own):
 
         def f(x, layer=layer):
             return layer(conv(x, W))
 
-        assert taken(f, X) == ["norm scale bias" if layer in norms else "max_pool"], layer
-        assert_trees_close(jax.jit(jk.accelerate(f))(X), f(X))
+        def loss(x):
+            y, *rest = jax.tree.leaves(f(x))
+            return jnp.sin(y + np.arange(16)).sum(), (y, rest)
+
+        step = jax.grad(loss, has_aux=True)
+        assert taken(f, X) == [wanted], layer
+        assert taken(step, X) == [wanted, wanted], layer
+        assert_trees_close(jax.jit(jk.accelerate(step))(X), jax.jit(step)(X))

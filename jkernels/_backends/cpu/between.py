@@ -3,7 +3,13 @@
 import math
 from typing import Any
 
-from jkernels._backends.cpu.native import Geometry, LayerKernel, LibraryKernel, Request, result_types
+from jkernels._backends.cpu.native import (
+    Geometry,
+    LayerKernel,
+    LibraryKernel,
+    Request,
+    result_types,
+)
 from jkernels._core import Arrays, Axis, Configuration, Epilogue
 from jkernels._core.op import Problem
 

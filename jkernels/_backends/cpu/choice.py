@@ -16,16 +16,16 @@ def kernels(problem: Problem) -> list[Kernel]:
 
 def _gemms(problem: Problem) -> list[Kernel]:
     op = problem.op
-    # The packed GEMM is channels-last inside. These cost it more to transpose than to multiply.
     is_scattered = op.is_backward and any(a.stride > 1 for a in op.axes)
-    if op.channels_first and (op.is_pointwise or is_scattered):
-        return [GEMM, IGEMM]
-    # Memory bounds a small layer's gradients, and `gemm` reads dy once for both. Its vectors also
-    # lie along the taps, which fills them in the dx of a stem.
-    is_small = op.in_per_group * op.out_per_group <= MAX_SMALL and not is_scattered
-    if ("dw" in problem.results and op.is_pointwise and is_small) or (
-        "dx" in problem.results and "dw" in problem.results and op.in_per_group < 8
-    ):
+    if "dw" in problem.results:
+        # Memory bounds a small layer's gradients, and `gemm` reads dy once for both. Its vectors
+        # also lie along the taps, which fills them in the dx of a stem.
+        is_small = op.in_per_group * op.out_per_group <= MAX_SMALL and not is_scattered
+        is_stem = "dx" in problem.results and op.in_per_group < 8
+        if is_stem or (op.is_pointwise and is_small):
+            return [GEMM, IGEMM]
+    # The packed GEMM is channels-last inside. These cost it more to transpose than to multiply.
+    elif op.channels_first and (op.is_pointwise or is_scattered):
         return [GEMM, IGEMM]
     return [WINOGRAD] * WINOGRAD.suits(problem) + [IGEMM, GEMM]
 

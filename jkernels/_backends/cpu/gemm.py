@@ -24,7 +24,7 @@ class Gemm(ConvolutionKernel):
         inputs, outputs = op.in_per_group, op.out_per_group
         weights = inputs * outputs * math.prod(op.kernel)
         is_strided = op.channels_first and op.axes[-1].stride > 1
-        most = (2**21 if op.channels_first else 2**17) if op.is_pointwise else 2**18
+        most = 2**21 if op.is_pointwise else 2**18
         limits = {
             "so many weights overflow its caches": weights > most,
             "under 8 outputs do not fill its vectors": outputs < 8 and inputs >= 16,

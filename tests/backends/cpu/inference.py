@@ -1,4 +1,4 @@
-"""Single calls to the kernels that find no dw, each with its operands and its float64 answer."""
+"""Single calls to the packed GEMM, Winograd and blocks, with their float64 answers."""
 
 import dataclasses
 import functools
@@ -10,16 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jkernels._backends.cpu import between
 from jkernels._backends.cpu.block import BLOCK
 from jkernels._backends.cpu.igemm import IGEMM, WINOGRAD
-from jkernels._core import Axis, Epilogue, lowering
-from jkernels._core.epilogue import named_activation
+from jkernels._core import lowering
 from jkernels._ops.block import Block
 from jkernels._ops.conv.passes import Backward
-from jkernels._ops.norm import Norm
-from jkernels._ops.pool import Pool
-from jkernels.reference import _epilogue as reference
 from tests.backends.cpu.cases import FIRST, _conv, _pointwise, random_layers
 from tests.cases import Case, Named, assert_close
 from tests.epilogues import Fused
@@ -54,7 +49,7 @@ class Layer(Named):
     case: Case
     algorithm: str
     steps: tuple = ()
-    form: str = "forward"  # or "prepared" or "dx"
+    form: str = "forward"  # or "prepared"; or backward: "dx", "mirrored" or "gradients"
 
     def trial(self, panel):
         kernel, fused = (
@@ -62,10 +57,16 @@ class Layer(Named):
             Fused(self.case, self.steps),
         )
         op, (arrays, dy, y) = fused.op, _drawn(fused)
-        if self.form == "dx":
+        if self.form not in ("forward", "prepared"):
             op = Backward(**{f.name: getattr(op, f.name) for f in dataclasses.fields(Backward)})
-            dx, *_ = fused.bare.expected_gradients(arrays["x"], arrays["w"], None, dy)
-            return Trial(kernel, op, {"dy": dy, "w": arrays["w"]}, {"dx": dx})
+            op, x = op.replace(has_mirrored_weights=self.form == "mirrored"), arrays["x"]
+            dx, dw, _ = fused.bare.expected_gradients(x, arrays["w"], None, dy)
+            if self.form != "gradients":
+                return Trial(kernel, op, {"dy": dy, "w": arrays["w"]}, {"dx": dx})
+            dbias = np.float64(dy).sum(
+                (0, *range(1 + op.channels_first, dy.ndim - 1 + op.channels_first))
+            )
+            return Trial(kernel, op, {"dy": dy, "x": x}, {"dw": dw, "dbias": dbias})
         return Trial(kernel, *_prepared(op, arrays, panel * (self.form == "prepared")), {"y": y})
 
 
@@ -120,61 +121,13 @@ class Joined(Named):
         return Trial(BLOCK, Block((*ops,), (*groups,), self.extra == "gate"), arrays, expected)
 
 
-@dataclasses.dataclass(frozen=True)
-class Pooled(Named):
-    shape: tuple
-    window: tuple  # taps, stride, dilation and padding, for each axis alike
-    is_max: bool = True
-    dtype: str = "float32"
-
-    def trial(self, panel):
-        x = np.random.default_rng(0).standard_normal(self.shape).astype(jnp.dtype(self.dtype))
-        x.reshape(-1)[[3, x.size // 2, -1]] = np.nan, np.inf, -np.inf
-        axes = tuple(Axis(size, *self.window) for size in self.shape[1:-1])
-        padding = [(0, 0), *((a.low, a.high) for a in axes), (0, 0)]
-        padded = np.pad(np.float64(x), padding, constant_values=-np.inf if self.is_max else 0)
-        taps = []
-        for tap in itertools.product(*(range(a.taps) for a in axes)):
-            cuts = (slice(k * a.dilation, None, a.stride) for k, a in zip(tap, axes, strict=True))
-            taps.append(padded[:, *cuts][:, *(slice(a.out_size) for a in axes)])
-        with np.errstate(invalid="ignore"):
-            y = (np.max if self.is_max else np.sum)(taps, 0)
-        kernel = between.MAX_POOL if self.is_max else between.SUM_POOL
-        return Trial(kernel, Pool(axes, self.is_max), {"x": x}, {"y": y})
-
-
-@dataclasses.dataclass(frozen=True)
-class Normalised(Named):
-    shape: tuple  # batch, pixels, groups and the channels of each
-    activation: object = None
-    dtype: str = "float32"
-
-    def trial(self, panel):
-        random, (batch, pixels, groups, size) = np.random.default_rng(0), self.shape
-        x, scale, bias = (
-            (2 + random.standard_normal(shape)).astype(jnp.dtype(self.dtype))
-            for shape in (self.shape, groups * size, groups * size)
-        )
-        wide = np.float64(x)
-        z = (wide - wide.mean((1, 3), keepdims=True)) / np.sqrt(
-            wide.var((1, 3), keepdims=True) + 0.01
-        )
-        epilogue, steps = Epilogue().then("scale").then("bias"), [("scale", scale), ("bias", bias)]
-        if self.activation:
-            epilogue = epilogue.then(named_activation(self.activation))
-            steps.append((self.activation, None))
-        arrays = {"x": x.reshape(batch, pixels, -1), "scale": scale, "bias": bias}
-        y = reference.forward(z.reshape(batch, pixels, -1), steps)
-        return Trial(between.NORM, Norm(pixels, size, 0.01, epilogue=epilogue), arrays, {"y": y})
-
-
 def _in_turn(cases, algorithm):
     """Each form of each case, with the tails in turn."""
     tails = itertools.cycle(TAILS)
     return [
-        Layer(case, algorithm, () if form == "dx" else next(tails), form)
-        for case in cases
-        for form in ("forward", "prepared", "dx")
+        Layer(case, algorithm, next(tails) if form in ("forward", "prepared") else (), form)
+        for index, case in enumerate(cases)
+        for form in ("forward", "prepared", "dx" if index % 3 else "mirrored", "gradients")
         if form != "prepared" or case.groups == 1
     ]
 
@@ -192,6 +145,8 @@ IGEMMS = _in_turn(
         _conv((1, 9, 8, 12), (4, 4), 1, 9, stride=2, dtype="float16", **FIRST),
         _conv((1, 2, 2, 3), (3, 3), 1, 5, padding=((40, 0), (0, 3))),
         _conv((1, 33, 33, 5), (3, 3), 1, 8, dilation=60),
+        _conv((3, 40, 41, 20), (3, 3), 1, 33),
+        _conv((1, 90, 49), (41,), 1, 270),
         *_WIDE,
     ],
     "igemm",
@@ -203,6 +158,7 @@ WINOGRADS = _in_turn(
         _conv((3, 7, 13, 33), (3, 3), 1, 81, padding=((0, 3), (-1, 2))),
         _conv((2, 45, 50, 16), (3, 3), 1, 80),
         _conv((1, 14, 14, 200), (3, 3), 1, 96, padding="VALID"),
+        _conv((1, 5, 6, 270), (3, 3), 1, 17),
         _conv((2, 10, 9, 36), (3, 3), 2, 24, dtype="bfloat16"),
         _conv((2, 30, 19, 20), (3, 3), 1, 24, **FIRST),
     ],
@@ -237,21 +193,4 @@ BLOCKS = [
     ]
     for prepared in (False, True)
 ]
-POOLS = [
-    Pooled((2, 31, 40, 64), (3, 2, 1, 1, 1)),
-    Pooled((1, 8, 9, 19), (2, 2), dtype="bfloat16"),
-    Pooled((2, 5, 4, 3), (3, 1, 2, 6, 0)),
-    Pooled((2, 700, 24), (5, 3, 1, 2, 2), is_max=False),
-    Pooled((1, 4, 5, 6, 16), (2, 1, 1, 0, 1), is_max=False, dtype="float16"),
-]
-NORMS = [
-    Normalised((300, 1, 1, 96)),
-    Normalised((5, 1, 1, 4099), "gelu"),
-    Normalised((70, 1, 1, 5), "relu", "bfloat16"),
-    Normalised((2, 1500, 8, 4), "silu"),
-    Normalised((3, 49, 35, 1)),
-    Normalised((2, 1, 3, 7), "relu", "float16"),
-    Normalised((1, 17, 1, 300)),
-    Normalised((1, 1, 1, 2**20 + 9)),
-]
-ALL = IGEMMS + WINOGRADS + BLOCKS + POOLS + NORMS
+ALL = IGEMMS + WINOGRADS + BLOCKS

@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 
 import jkernels as jk
+from jkernels._backends import DEFINITION
 from jkernels._backends.cpu import library
 from jkernels._backends.cpu.call import call
 from jkernels._backends.cpu.igemm import IGEMM, WINOGRAD
 from jkernels._core import primitive
 from jkernels._core.kernel import Configuration
 from jkernels._rewrite.explain import entries
-from tests.backends.cpu import inference
-from tests.backends.cpu.inference import BLOCKS, IGEMMS, NORMS, POOLS, WINOGRADS
+from tests.backends.cpu import between, inference
+from tests.backends.cpu.between import NORMS, POOLS
+from tests.backends.cpu.inference import BLOCKS, IGEMMS, WINOGRADS
 from tests.cases import Case, assert_close, sweep
 from tests.kernels import fixed, on_kernels
 
@@ -31,20 +33,24 @@ def run(trial, isa, transform=lambda f: f):
 
 
 # The sanitizer's test runs all of them, outside XLA.
-@pytest.mark.parametrize("case", sweep(inference.ALL, slice(None, None, 10)), ids=str)
+@pytest.mark.parametrize("case", sweep(inference.ALL + between.ALL, slice(None, None, 11)), ids=str)
 def test_each_instruction_set(case):
     for name, isa in library.load().isas.items():
         trial = case.trial(isa.panel)
         trial.check(run(trial, name))
 
 
-@pytest.mark.parametrize("case", [IGEMMS[10], BLOCKS[3]], ids=str)
+@pytest.mark.parametrize("case", [IGEMMS[13], BLOCKS[3]], ids=str)
 def test_weights_that_were_prepared_for_another_processor(case):
     trial = case.trial(24)
     trial.check(run(trial, "portable"))
 
 
-@pytest.mark.parametrize("case", [IGEMMS[9], WINOGRADS[6], POOLS[1], NORMS[0], NORMS[4]], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [*IGEMMS[12:16:3], *WINOGRADS[8:12:3], *POOLS[2:4], *NORMS[:2], *NORMS[11:14], *NORMS[-3:]],
+    ids=str,
+)
 def test_a_weight_batch(case):
     trial = case.trial(0)
 
@@ -83,16 +89,26 @@ def test_winograd_is_not_taken_where_rounding_matters():
         assert kernel() is IGEMM
 
 
-@pytest.mark.parametrize("shape", [(64, 1, 1, 768), (2, 3000, 4, 8)])
-def test_a_normalisation_with_a_large_mean(shape):
-    trial = inference.Normalised(shape).trial(0)
-    moved = trial.arrays["x"] + np.float32(1000)
-    # The two have the same exact answer. A float32 mean of 1,000 is itself rounded by up to 3e-5.
-    near, far = (
-        run(trial._replace(arrays=trial.arrays | {"x": x}), "portable")["y"]
-        for x in (moved - np.float32(1000), moved)
-    )
-    np.testing.assert_allclose(far, near, rtol=0, atol=2e-4 * trial.arrays["scale"].max())
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_winograd_gives_what_is_not_finite_only_to_its_taps(value):
+    x, w, _, dy = DENSE.draw()
+    x[1, 0, 0, 3] = value
+
+    def dw(x):
+        return jax.vjp(lambda w: DENSE.layer()(x, w, None), w)[1](dy)[0]
+
+    found, direct = (on_kernels(dw, "cpu", fixed(k, "portable"))(x) for k in (WINOGRAD, IGEMM))
+    np.testing.assert_array_equal(found, direct)
+    assert np.isfinite(found).sum() == found.size - 4 * 32
+
+
+# JAX finds no gradient through a dilated window.
+@pytest.mark.parametrize(
+    "case", [c for c in between.ALL if c.step == "backward" and c.shape != (2, 5, 4, 3)], ids=str
+)
+def test_the_backward_formulas_are_jax_grad_of_the_definitions(case):
+    trial = case.trial(0)
+    trial.check(run(trial._replace(kernel=DEFINITION), None))
 
 
 def test_new_weights_in_the_same_buffer_are_seen():

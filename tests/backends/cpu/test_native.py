@@ -15,7 +15,7 @@ import pytest
 from jkernels._backends.cpu import library
 from jkernels._core.kernel import Configuration
 from jkernels._ops.conv.passes import Backward
-from tests.backends.cpu import inference
+from tests.backends.cpu import between, inference
 from tests.backends.cpu.cases import EDGES, LARGE, PACKED, kernels_for, random_layers
 from tests.cases import GENERAL, SHARED, assert_close, assert_matches_reference
 from tests.epilogues import Fused
@@ -133,7 +133,12 @@ def check_inference(driver, isas, cases, other_threads=()):
             output = io.BytesIO(output)
             for case, trial, (_, results) in zip(cases, trials, calls, strict=True):
                 try:
-                    trial.check(decode(output, results))
+                    found = decode(output, results)
+                    if "dw" in found:
+                        found["dw"] = trial.kernel.backward_weights(
+                            trial.problem, found["dw"], True
+                        )
+                    trial.check(found)
                 except AssertionError as error:
                     error.add_note(f"{isa}: {case!r}")
                     raise
@@ -162,7 +167,7 @@ def test_under_address_sanitizer(tmp_path, monkeypatch):
     assert {"portable", "wide"} <= set(names)
     check_isas([driver], names, SHARED + GENERAL + EDGES + PACKED + random_layers(3, 40))
     check_isas([driver], names[:1], LARGE, other_threads=["1"])
-    check_inference([driver], names, inference.ALL, other_threads=("1", "2"))
+    check_inference([driver], names, inference.ALL + between.ALL, other_threads=("1", "2"))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="an Arm processor runs NEON itself")
@@ -178,4 +183,4 @@ def test_neon_under_qemu(tmp_path, require, monkeypatch):
     )
     assert use_isas_of([qemu, driver], monkeypatch)[0] == "neon"
     check_isas([qemu, driver], ["neon"], SHARED + EDGES[::3] + PACKED[::3] + random_layers(4, 15))
-    check_inference([qemu, driver], ["neon"], inference.ALL[::5])
+    check_inference([qemu, driver], ["neon"], (inference.ALL + between.ALL)[::5])
