@@ -41,7 +41,7 @@ constexpr NamedKernel kKernels[] = {{"dwconv_nhwc", RunDwconvNhwc},
                                     {"max_pool", RunPool},
                                     {"sum_pool", RunPool},
                                     {"moments", RunMoments},
-{"norm", RunNorm}};
+                                    {"norm", RunNorm}};
 
 bool ReadKernel(std::string_view name, Problem& p) {
   const auto found = std::find_if(std::begin(kKernels), std::end(kKernels),
@@ -61,7 +61,7 @@ int FindActivation(std::string_view name) {
 
 bool ReadShape(const Description& d, bool backward, Problem& p) {
   p.backward = backward, p.channels_first = d.channels_first;
- p.mirrors_weights = d.mirrors_weights;
+  p.mirrors_weights = d.mirrors_weights;
   p.weight_batch = d.weight_batch, p.batch = d.batch, p.groups = d.groups;
   p.source_per_group = backward ? d.out_per_group : d.in_per_group;
   p.target_per_group = backward ? d.in_per_group : d.out_per_group;
@@ -87,14 +87,22 @@ bool IsNormSupported(const Call& c, const Problem& p) {
       std::all_of(p.axes, p.axes + 3, [](const Axis& a) { return a.source == a.target; });
   if (!keeps_shape || p.source_per_group != p.target_per_group) return false;
   if (p.kernel == Kernel::kMoments) return !p.backward && c.moments.count;
+  for (const Buffer* own : {&c.forward_input, &c.target}) {
+    if (own->count && own->type != c.source.type) return false;
+  }
+  if (c.scale.count &&
+      (c.bias.count || c.scale.count != Count({p.weight_batch, p.groups, p.target_per_group})))
+    return false;
   const bool by_row = p.groups == 1 && !p.channels_first &&
                       std::all_of(p.axes, p.axes + 3, [](const Axis& a) { return a.target == 1; });
   return (c.moments.count || by_row) && !c.derivative.count && !c.saved.count &&
-         (p.backward ? c.forward_input.count : c.target.count) && (c.target.count || !c.dresidual.count);
+         (p.backward ? c.forward_input.count : c.target.count) &&
+         (c.target.count || !c.dresidual.count);
 }
 
 bool IsPoolSupported(const Call& c, const Problem& p) {
-  const bool lacks_x = p.backward && p.kernel == Kernel::kMaxPool && (!c.forward_input.count || c.forward_input.type != c.source.type);
+  const bool lacks_x = p.backward && p.kernel == Kernel::kMaxPool &&
+                       (!c.forward_input.count || c.forward_input.type != c.source.type);
   return c.target.count && !lacks_x && !p.channels_first && p.source_per_group == 1 &&
          p.target_per_group == 1 && !c.bias.count && !c.scale.count;
 }
@@ -105,7 +113,8 @@ bool IsSupported(const Call& call, const Problem& p) {
   if (p.kernel >= Kernel::kMoments) return IsNormSupported(call, p);
   if (p.backward && (call.bias.count || call.scale.count || call.residual.count)) return false;
   if (!HasWeights(p)) return IsPoolSupported(call, p);
-  if (!call.dw.count != !call.forward_input.count || !(p.backward || call.target.count)) return false;
+  if (!call.dw.count != !call.forward_input.count || !(p.backward || call.target.count))
+    return false;
   const Axis& w_axis = p.axes[2];
   if (call.panels.count && !(Packs(p) && p.weight_batch == 1 && p.groups == 1)) return false;
   if (Packs(p)) {
@@ -161,10 +170,12 @@ bool BuffersFit(const Call& c, const Problem& p) {
   return c.source.count == sources && fits(c.saved, sources, c.source.type) &&
          fits(c.forward_input, targets, c.forward_input.type) &&
          fits(c.target, targets, c.target.type) && fits(c.derivative, targets, c.target.type) &&
-         fits(c.weights, weights, c.weights.type) && fits(c.residual, targets, (c.backward ? c.source : c.target).type) &&
- fits(c.dresidual, targets, c.source.type) && fits(c.moments, p.weight_batch * p.batch * 2 * p.groups) &&
-         c.scale.count >= 0 && c.scale.count % biases == 0 && c.scale.count == c.shift.count &&
-         fits(c.dw, weights) && fits(c.bias, biases, c.bias.type) && fits(c.dbias, biases) &&
+         fits(c.weights, weights, c.weights.type) &&
+         fits(c.residual, targets, (c.backward ? c.source : c.target).type) &&
+         fits(c.dresidual, targets, c.source.type) &&
+         fits(c.moments, p.weight_batch * p.batch * 2 * p.groups) && c.scale.count >= 0 &&
+         c.scale.count % biases == 0 && c.scale.count == c.shift.count && fits(c.dw, weights) &&
+         fits(c.bias, biases, c.bias.type) && fits(c.dbias, biases) &&
          fits(c.segment_positions, tokens, Type::kS32) &&
          (c.target.count && HasWeights(p)) == !!c.weights.count + !!c.panels.count &&
          fits(c.gate, p.weight_batch * p.batch * SourceChannels(p), c.gate.type) &&
@@ -199,35 +210,22 @@ const char* Assign(const std::vector<Buffer>& buffers, std::size_t operands,
     Buffer Call::* buffer;
     bool backward, is_result = false;
   };
-  static constexpr Field kFields[] = {{"x", &Call::source, false},
-                                      {"w", &Call::weights, false},
-                                      {"panels", &Call::panels, false},
-                                      {"gate", &Call::gate, false},
-                                      {"sums", &Call::sums, false, true},
-                                      {"bias", &Call::bias, false},
-                                      {"scale", &Call::scale, false},
-                                      {"shift", &Call::shift, false},
-                                      {"residual", &Call::residual, false},
-                                      {"segment_positions", &Call::segment_positions, false},
-                                      {"y", &Call::target, false, true},
-                                      {"derivative", &Call::derivative, false, true},
-{"moments", &Call::moments, false},
-{"moments", &Call::moments, false, true},
-{"moments", &Call::moments, true},
-{"bias", &Call::bias, true},
-{"scale", &Call::scale, true},
-{"shift", &Call::shift, true},
-{"residual", &Call::residual, true},
-{"dresidual", &Call::dresidual, true, true},
-{"dscale", &Call::dw, true, true},
-                                      {"dy", &Call::source, true},
-                                      {"saved", &Call::saved, true},
-                                      {"x", &Call::forward_input, true},
-                                      {"w", &Call::weights, true},
-                                      {"segment_positions", &Call::segment_positions, true},
-                                      {"dx", &Call::target, true, true},
-                                      {"dw", &Call::dw, true, true},
-                                      {"dbias", &Call::dbias, true, true}};
+  static constexpr Field kFields[] = {
+      {"x", &Call::source, false},          {"w", &Call::weights, false},
+      {"panels", &Call::panels, false},     {"gate", &Call::gate, false},
+      {"sums", &Call::sums, false, true},   {"bias", &Call::bias, false},
+      {"scale", &Call::scale, false},       {"shift", &Call::shift, false},
+      {"residual", &Call::residual, false}, {"segment_positions", &Call::segment_positions, false},
+      {"y", &Call::target, false, true},    {"derivative", &Call::derivative, false, true},
+      {"moments", &Call::moments, false},   {"moments", &Call::moments, false, true},
+      {"moments", &Call::moments, true},    {"bias", &Call::bias, true},
+      {"scale", &Call::scale, true},        {"shift", &Call::shift, true},
+      {"residual", &Call::residual, true},  {"dresidual", &Call::dresidual, true, true},
+      {"dscale", &Call::dw, true, true},    {"dy", &Call::source, true},
+      {"saved", &Call::saved, true},        {"x", &Call::forward_input, true},
+      {"w", &Call::weights, true},          {"segment_positions", &Call::segment_positions, true},
+      {"dx", &Call::target, true, true},    {"dw", &Call::dw, true, true},
+      {"dbias", &Call::dbias, true, true}};
   std::string_view names = calls[0].description.buffers;
   for (std::size_t i = 0; i < buffers.size(); ++i) {
     std::string_view name = names.substr(0, names.find(' '));
@@ -258,7 +256,8 @@ const char* Check(const Call& c, Problem& p) {
   if (!BuffersFit(c, p)) return "the buffers do not match the attributes";
   const Clamp clamp = {e.low, e.high};
   p.source = {Data(c.source), c.source.type, Data(c.saved), e.saves_output, clamp};
-  p.epilogue = {Data(c.target), c.target.type, clamp, activation, Data(c.residual), Data(c.derivative)};
+  p.epilogue = {Data(c.target), c.target.type,    clamp,
+                activation,     Data(c.residual), Data(c.derivative)};
   p.target = c.backward ? Output{Data(c.target), c.target.type} : p.epilogue;
   if (c.backward) p.epilogue.type = c.source.type, p.epilogue.derivative = Data(c.dresidual);
   p.moments = Data<float>(c.moments), p.is_centred = c.description.is_centred;

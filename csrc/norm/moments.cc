@@ -16,9 +16,7 @@ struct MomentsPlan : NormPlan {
 class MomentsWorker {
  public:
   MomentsWorker(const MomentsPlan& plan, Workspace& workspace)
-      : plan_(plan),
-        x_(plan, workspace, true, plan.p.source.type),
-        batches_(workspace.Next().Get(2 * plan.run / plan.batch * plan.pitch)) {}
+      : plan_(plan), batches_(workspace.Next().Get(2 * plan.run / plan.batch * plan.pitch)) {}
 
   void Run(Index task) {
     const Index pitch = plan_.pitch;
@@ -27,8 +25,8 @@ class MomentsWorker {
     float* const part = plan_.found + plan_.Part(task) * 2 * pitch;
     for (Index n = 0; n < batches; ++n) {
       const Range own = run.Part(n, plan_.batch);
-      const float* const x = x_.Read(plan_.p.source.data, plan_.Locate(task, own));
-      const Rows rows = {0, own.size(), plan_.count, plan_.count};
+      const Input& x = plan_.p.source;
+      const Rows rows = plan_.Locate(task, own);
       if (plan_.p.channels_first) {
         plan_.uk.row_moments(x, rows, part + own.first, part + pitch + own.first);
       } else {
@@ -41,7 +39,6 @@ class MomentsWorker {
 
  private:
   const MomentsPlan& plan_;
-  const Floats x_;
   float* const batches_;
 };
 

@@ -2,7 +2,7 @@
 //
 // A layer normalisation finds a few rows' moments, and finishes those rows while they are in cache.
 // Any other is given its moments. Its backward pass reads x and dy twice: for the sums over each
-// channel, which are added in a fixed order, and then for dx. Both find z again, so nothing of the
+// channel, which are added in a fixed order, and then for dx. It finds z again, so nothing of the
 // forward pass is kept but x. The target may be the source.
 #include <cmath>
 
@@ -23,7 +23,14 @@ void SetFactor(const Problem& p, float& mean, float& variance) {
 struct PassPlan : NormPlan {
   using NormPlan::NormPlan;
   const Scratch statistics{p.moments ? images * kStatistics * pitch : 0};  // by image and channel
-  const Scratch sums{p.backward ? images * parts * 2 * pitch : 0};  // [image][part][dz, dz u][channel]
+  const Scratch sums{p.backward ? images * parts * 2 * pitch
+                                : 0};  // [image][part][dz, dz u][channel]
+  // The first pass leaves dz for the second if it is a result, or is slow to find. Rounding it to
+  // 16 bits would show in dx.
+  void* const kept_dz = !p.backward || p.source.type != Type::kF32 ? nullptr
+                        : p.epilogue.derivative                    ? p.epilogue.derivative
+                        : p.epilogue.activation.index              ? p.target.data
+                                                                   : nullptr;
   bool finds_sums = false, finds_target = false;
 
   float* Of(Index image, Statistic statistic) const {
@@ -37,18 +44,13 @@ class NormWorker {
       : plan_(plan),
         p_(plan.p),
         uk_(plan.uk),
-        x_array_(p_.backward ? p_.forward_input : p_.source),
-        x_(plan, workspace, true, x_array_.type),
-        dy_(plan, workspace, p_.backward, p_.source.type),
-        residual_(plan, workspace, p_.epilogue.residual, p_.epilogue.type),
-        target_(plan, workspace, p_.target.data, p_.target.type),
-        dresidual_(plan, workspace, p_.epilogue.derivative, p_.epilogue.type),
         of_rows_(workspace.Next().Get(kStatistics * plan.batch)),
         sums_(workspace.Next().Get(2 * plan.pitch)) {}
 
   void Run(Index task) {
     const Range run = plan_.Run(task);
-    float* const part = plan_.finds_sums ? plan_.sums + plan_.Part(task) * 2 * plan_.pitch : nullptr;
+    float* const part =
+        plan_.finds_sums ? plan_.sums + plan_.Part(task) * 2 * plan_.pitch : nullptr;
     const bool adds_columns = part && !p_.channels_first;
     if (adds_columns) Zero(part, 2 * plan_.pitch);
     for (Index n = 0; n < run.Parts(plan_.batch); ++n) {
@@ -56,17 +58,19 @@ class NormWorker {
       const Rows rows = plan_.Locate(task, own);
       NormArgs args = Describe(plan_.Image(task), own, rows);
       if (part) {
-        args.sums = adds_columns ? sums_ : part + own.first, args.products = args.sums + plan_.pitch;
+        args.sums = adds_columns ? sums_ : part + own.first,
+        args.products = args.sums + plan_.pitch;
         if (adds_columns) Zero(sums_, 2 * plan_.pitch);
         uk_.norm_sums(args);
         if (adds_columns) uk_.add(sums_, 0, part, {0, 1, 2 * plan_.pitch, 0});
       }
       if (!plan_.finds_target) continue;
       if (!p_.moments && !p_.is_centred) Zero(args.offsets, own.size());
-      args.to = target_.Place(p_.target.data, rows);
-      args.dresidual = dresidual_.Place(p_.epilogue.derivative, rows);
+      if (plan_.kept_dz) {
+        args.dy = plan_.kept_dz, args.residual = nullptr, args.activation = {}, args.clamp = {};
+      }
+      args.dz = plan_.kept_dz ? nullptr : p_.epilogue.derivative;
       p_.backward ? uk_.norm_dx(args) : uk_.normalise(args);
-      target_.Write(p_.target.data, rows), dresidual_.Write(p_.epilogue.derivative, rows);
     }
   }
 
@@ -77,24 +81,26 @@ class NormWorker {
     const auto of = [&](Statistic statistic) {
       return p_.moments ? plan_.Of(image, statistic) + first : of_rows_ + statistic * plan_.batch;
     };
-    NormArgs args = {plan_.layout, own.size(), plan_.count, x_.Read(x_array_.data, rows)};
-    args.residual = residual_.Read(p_.epilogue.residual, rows);
-    args.dy = p_.backward ? dy_.Read(p_.source.data, rows) : nullptr;
+    const Input& x = p_.backward ? p_.forward_input : p_.source;
+    NormArgs args = {plan_.layout, rows.rows, rows.count, x.type, rows.at, x.data};
+    args.residual = p_.epilogue.residual, args.dy = p_.source.data;
+    args.to = p_.target.data, args.dz = plan_.kept_dz;
     args.means = of(kMeans), args.factors = of(kFactors);
     args.offsets = of(kOffsets), args.slopes = of(kSlopes);
-    args.bias = p_.bias ? p_.bias + channel : nullptr, args.affine = FromChannel(p_.affine, channel);
+    const Affine affine = FromChannel(p_.affine, channel);
+    args.scale = affine.count ? affine.scale : nullptr;
+    args.shift = affine.count ? affine.shift : p_.bias ? p_.bias + channel : nullptr;
     args.activation = p_.epilogue.activation, args.clamp = p_.epilogue.clamp;
     if (p_.moments) return args;
-    uk_.row_moments(args.x, {0, args.rows, args.count, args.count}, of(kMeans), of(kFactors));
-    for (Index i = 0; i < args.rows; ++i) SetFactor(p_, of(kMeans)[i], of(kFactors)[i] /= args.count);
+    uk_.row_moments(x, rows, of(kMeans), of(kFactors));
+    for (Index i = 0; i < args.rows; ++i)
+      SetFactor(p_, of(kMeans)[i], of(kFactors)[i] /= args.count);
     return args;
   }
 
   const PassPlan& plan_;
   const Problem& p_;
   const Microkernels& uk_;
-  const Input& x_array_;
-  const Floats x_, dy_, residual_, target_, dresidual_;
   float *const of_rows_, *const sums_;
 };
 
@@ -114,7 +120,8 @@ void SpreadMoments(const PassPlan& plan, Index image) {
 // halves, which keeps the rounding error small.
 void AddUp(const PassPlan& plan, float* first, Index count, Index step) {
   for (; count > 1; count -= count / 2) {
-    plan.uk.add(first + (count - count / 2) * step, step, first, {0, count / 2, 2 * plan.pitch, step});
+    plan.uk.add(first + (count - count / 2) * step, step, first,
+                {0, count / 2, 2 * plan.pitch, step});
   }
 }
 

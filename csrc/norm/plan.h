@@ -43,37 +43,10 @@ struct NormPlan {
   Index Image(Index task) const { return task / (matrices * runs); }
   Range Run(Index task) const { return Range{0, rows}.Part(task % runs, run); }
   Index Part(Index task) const { return p.channels_first ? task / runs : task; }
-  // Some rows of a task's matrix, as one row of an array.
+  // Some rows of a task's matrix.
   Rows Locate(Index task, Range own) const {
-    return {(task / runs * rows + own.first) * count, 1, own.size() * count, 0};
+    return {(task / runs * rows + own.first) * count, own.size(), count, count};
   }
-};
-
-// A batch of an array's rows as floats: where they lie, or else in scratch.
-class Floats {
- public:
-  Floats(const NormPlan& plan, Workspace& workspace, bool is_used, Type type)
-      : uk_(plan.uk),
-        type_(type),
-        scratch_(workspace.Next().Get(
-            is_used && type != Type::kF32 ? plan.batch * plan.count + plan.uk.lanes : 0)) {}
-
-  const float* Read(const void* array, const Rows& rows) const {
-    if (array && type_ != Type::kF32) uk_.read({array, type_}, rows, scratch_, 0);
-    return Place(const_cast<void*>(array), rows);
-  }
-  float* Place(void* array, const Rows& rows) const {
-    return !array ? nullptr : type_ == Type::kF32 ? static_cast<float*>(array) + rows.at : scratch_;
-  }
-  // Completes the writing of what was put in its place.
-  void Write(void* array, const Rows& rows) const {
-    if (array && type_ != Type::kF32) uk_.write(scratch_, 0, {array, type_}, rows);
-  }
-
- private:
-  const Microkernels& uk_;
-  const Type type_;
-  float* const scratch_;
 };
 
 }  // namespace jk

@@ -2,6 +2,7 @@
 #include "ukernels/dwconv.h"
 #include "ukernels/dwconv_flat.h"
 #include "ukernels/gemm.h"
+#include "ukernels/moments.h"
 #include "ukernels/norm.h"
 #include "ukernels/pool.h"
 #include "ukernels/shuffle.h"
@@ -36,14 +37,20 @@ extern const Microkernels kMicrokernels = {JK_QUOTE(JK_ISA),
                                            DwconvFlatWgrad,
                                            Gemm,
                                            Igemm,
-                                           Wgrad, Pack,
+                                           Wgrad,
+                                           Pack,
                                            WinogradInput,
                                            WinogradWeights,
                                            WinogradOutput,
-                                           WinogradDy, WinogradTaps, PoolWindows, PoolGradient,
+                                           WinogradDy,
+                                           WinogradTaps,
+                                           PoolWindows,
+                                           PoolGradient,
                                            RowMoments,
                                            ColumnMoments,
                                            MergeMoments,
-                                           RunNormPass<NormPass::kForward>, RunNormPass<NormPass::kSums>, RunNormPass<NormPass::kDx>};
+                                           RunNormPass<NormPass::kForward>,
+                                           RunNormPass<NormPass::kSums>,
+                                           RunNormPass<NormPass::kDx>};
 
 }  // namespace jk::JK_ISA

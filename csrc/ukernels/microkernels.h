@@ -207,18 +207,19 @@ enum class NormLayout {
 };
 
 // On dense matrices, whose rows need not be whole vectors. With u = (x - mean) * factor,
-// z = affine(u + bias) + residual, and dz is dy times the derivative of clamp(activation(z)).
+// z = u * scale + shift + residual, and dz is dy times the derivative of clamp(activation(z)).
 struct NormArgs {
   NormLayout layout;
   Index rows, count;
-  const float *x, *residual, *dy;
-  const float *means, *factors, *bias;
-  Affine affine;  // of one pair at most, in a backward pass
+  Type type;  // of the matrices, which start at `at`
+  Index at;
+  const void *x, *residual, *dy;
+  const float *means, *factors, *scale, *shift;
   Activation activation;
   Clamp clamp;
-  float *sums, *products;  // of dz and dz * u: added to by column, or in kPlanes set by row
+  float *sums, *products;   // of dz and dz * u: added to by column, or in kPlanes set by row
   float *offsets, *slopes;  // the means of dz * scale and dz * scale * u, for each statistic
-  float *to, *dresidual;    // y or dx; and dz, if it is wanted
+  void *to, *dz;            // y or dx; and where either backward pass stores dz, if anywhere
 };
 
 // Several planes of a convolution with no stride, whose rows have 3, 5 or 7 centred taps,
@@ -290,8 +291,8 @@ struct Microkernels {
   void (*pool)(const PoolArgs&);
   void (*pool_gradient)(const PoolGradientArgs&);
   // Moments are a mean, and the sum of the squared distances from it.
-  void (*row_moments)(const float* from, const Rows& rows, float* means, float* squares);
-  void (*column_moments)(const float* from, const Rows& rows, float* means, float* squares);
+  void (*row_moments)(const Input& from, const Rows& rows, float* means, float* squares);
+  void (*column_moments)(const Input& from, const Rows& rows, float* means, float* squares);
   // From [part][means, squares][pitch]. Each part but the last is of `size` numbers, of `all`.
   void (*merge_moments)(const float* from, Index parts, Index pitch, Index size, Index all,
                         float* to);

@@ -1,154 +1,173 @@
-// The microkernels of a normalisation. They read plain floats.
+// The three passes of a normalisation over some rows. They fetch as many more rows as they go.
+//
+// The inner loop runs where the most coefficients stay in registers: down a vector of columns in
+// kColumns, and otherwise along a row.
 #pragma once
 
 #include "ukernels/transfer.h"
 
 namespace jk::JK_ISA {
 
-// The sum of f(vector) over a row, whose last vector may be ragged.
-template <class F>
-JK_INLINE float RowTotal(const float* from, Index count, F f) {
-  constexpr Index kRun = 64 * kLanes;  // Summing in two levels keeps the rounding error small.
-  Vec total{};
-  Index c = 0;
-  while (c + 4 * kLanes <= count) {
-    Vec sums[4] = {};
-    for (const Index end = Min(c + kRun, count); c + 4 * kLanes <= end; c += 4 * kLanes) {
-      JK_UNROLL for (int i = 0; i < 4; ++i) sums[i] += f(Load(from + c + i * kLanes));
-    }
-    total += (sums[0] + sums[1]) + (sums[2] + sums[3]);
-  }
-  for (; c + kLanes <= count; c += kLanes) total += f(Load(from + c));
-  if (const std::int32_t n = (count - c) & (kLanes - 1)) {
-    total += LaneNumbers() < n ? f(LoadLanes<Vec>(from + c, n)) : Vec{};
-  }
-  return Total(total);
-}
-
-void RowMoments(const float* from, const Rows& r, float* means, float* squares) {
-  const float share = 1.0f / r.count;
-  for (Index i = 0; i < r.rows; ++i) {
-    means[i] =
-        RowTotal(from + r.at + i * r.step, r.count, [](Vec x) JK_LAMBDA { return x; }) * share;
-  }
-  for (Index i = 0; i < r.rows; ++i) {
-    const Vec mean = Splat(means[i]);
-    squares[i] = RowTotal(from + r.at + i * r.step, r.count,
-                          [&](Vec x) JK_LAMBDA { return (x - mean) * (x - mean); });
-  }
-}
-
-// It fetches as many more rows as it goes, which the hardware would not foresee.
-void ColumnMoments(const float* from, const Rows& r, float* means, float* squares) {
-  const float share = 1.0f / r.rows;
-  const Index rows = r.rows, step = r.step;
-  std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(from + r.at + rows * step);
-  ForEachVector(r.count, [&](Index c, Index n) JK_LAMBDA {
-    const auto total = [&](auto f) JK_LAMBDA {
-      const float* at = from + r.at + c;
-      Vec even{}, odd{};
-      for (Index i = 1; i < rows; i += 2, at += 2 * step) {
-        __builtin_prefetch(reinterpret_cast<void*>(ahead), 0, 2), ahead += n * sizeof(float);
-        even += f(LoadLanes<Vec>(at, n)), odd += f(LoadLanes<Vec>(at + step, n));
-      }
-      return (rows % 2 ? even + f(LoadLanes<Vec>(at, n)) : even) + odd;
-    };
-    const Vec mean = total([](Vec x) JK_LAMBDA { return x; }) * share;
-    Store(means + c, mean);
-    Store(squares + c, total([&](Vec x) JK_LAMBDA { return (x - mean) * (x - mean); }));
-  });
-}
-
-void MergeMoments(const float* from, Index parts, Index pitch, Index size, Index all, float* to) {
-  const auto count = [&](Index i) JK_LAMBDA { return float(Min(size, all - i * size)); };
-  for (Index c = 0; c < pitch; c += kLanes) {
-    const auto mean_of = [&](Index i) JK_LAMBDA { return Load(from + 2 * i * pitch + c); };
-    Vec distance{}, squares{};
-    for (Index i = 1; i < parts; ++i) distance += (mean_of(i) - mean_of(0)) * count(i);
-    const Vec mean = mean_of(0) + distance / float(all);
-    for (Index i = 0; i < parts; ++i) {
-      squares += Load(from + (2 * i + 1) * pitch + c) +
-                 (mean_of(i) - mean) * (mean_of(i) - mean) * count(i);
-    }
-    Store(to + c, mean), Store(to + pitch + c, squares);
-  }
-}
-
 enum class NormPass { kForward, kSums, kDx };
 
-template <NormPass kPass, NormLayout kLayout, class Function>
-void NormRows(const NormArgs& given) {
-  const NormArgs p = given;
-  constexpr bool kByColumn = kLayout == NormLayout::kColumns, kByRow = kLayout == NormLayout::kPlanes;
-  constexpr Index kRun = 64 * kLanes;  // Summing in two levels keeps the rounding error small.
-  const Vec low = Splat(p.clamp.low), high = Splat(p.clamp.high);
-  const bool clamped = IsClamped(p.clamp);
-  for (Index row = 0, at = 0; row < p.rows; ++row) {
-    Vec row_sum{}, row_product{};
-    for (Index first = 0; first < p.count; first += kRun) {
+struct NormCoefficients {
+  Vec mean, factor, offset, slope, scale, shift;
+};
+
+// `type` is a constant or a variable.
+template <NormPass kPass, class Function, class TypeOf>
+class NormLoops {
+ public:
+  JK_INLINE NormLoops(const NormArgs& p, TypeOf type)
+      : p_(p),
+        type_(type),
+        low_(Splat(p.clamp.low)),
+        high_(Splat(p.clamp.high)),
+        is_clamped_(IsClamped(p.clamp)),
+        ahead_(p.at + p.rows * p.count) {}
+
+  JK_INLINE void ByColumn() {
+    Along(0, p_.count, [&](Index c, Index n) JK_LAMBDA {
+      NormCoefficients k;
+      SetStatistics(k, [&](const float* of) JK_LAMBDA { return Load(of + c); });
+      SetParameters(k, [&](const float* of) JK_LAMBDA { return Load(of + c); });
       Vec sum{}, product{};
-      ForEachVector(Min(kRun, p.count - first), [&](Index own, Index n) JK_LAMBDA {
-        const Index c = first + own;
-        const auto statistic = [&](const float* of) JK_LAMBDA {
-          return kByColumn ? Load(of + c) : Splat(of[row]);
-        };
-        const auto parameter = [&](const float* of) JK_LAMBDA {
-          return kByRow ? Splat(of[row]) : Load(of + c);
-        };
-        const Vec factor = statistic(p.factors);
-        const Vec u = (LoadLanes<Vec>(p.x + at, n) - statistic(p.means)) * factor;
-        Vec z = p.bias ? u + parameter(p.bias) : u, scale = Splat(1.0f);
-        if (p.affine.count) scale = parameter(p.affine.scale), z = z * scale + parameter(p.affine.shift);
-        for (Index i = 1; kPass == NormPass::kForward && i < p.affine.count; ++i) {
-          z = z * parameter(p.affine.scale + i * p.affine.step) +
-              parameter(p.affine.shift + i * p.affine.step);
-        }
-        if (p.residual) z += LoadLanes<Vec>(p.residual + at, n);
-        const Activated y = Function::At(z, p.activation.alpha);
-        if constexpr (kPass == NormPass::kForward) {
-          StoreLanes(p.to + at, AtMost(AtLeast(y.value, low), high), n);
-        } else {
-          Vec dz = LoadLanes<Vec>(p.dy + at, n);
-          if (!std::is_same_v<Function, Identity>) dz = y.derivative == 0.0f ? Vec{} : dz * y.derivative;
-          if (clamped) dz = Inside(y.value, low, high, dz);
-          if constexpr (kPass == NormPass::kDx) {
-            if (p.dresidual) StoreLanes(p.dresidual + at, dz, n);
-            const Vec dx = (dz * scale - statistic(p.offsets) - u * statistic(p.slopes)) * factor;
-            StoreLanes(p.to + at, dx, n);
-          } else {
+      for (Index at = p_.at + c, end = at + p_.rows * p_.count; at < end; at += p_.count) {
+        Apply(k, at, n, [&](Vec dz, Vec u) JK_LAMBDA { sum += dz, product += dz * u; });
+      }
+      if (kPass == NormPass::kSums) AddToColumns(c, sum, product);
+    });
+  }
+
+  JK_INLINE void ByRow() {
+    constexpr Index kRun = 64 * kLanes;  // Summing in two levels keeps the rounding error small.
+    const bool is_plane = p_.layout == NormLayout::kPlanes;
+    for (Index row = 0, at = p_.at; row < p_.rows; ++row, at += p_.count) {
+      const auto of_row = [&](const float* of) JK_LAMBDA { return Splat(of[row]); };
+      NormCoefficients k = {};
+      SetStatistics(k, of_row);
+      if (is_plane) SetParameters(k, of_row);
+      Vec row_sum{}, row_product{};
+      for (Index first = 0; first < p_.count; first += kRun) {
+        Vec sum{}, product{};
+        Along(first, Min(first + kRun, p_.count), [&](Index c, Index n) JK_LAMBDA {
+          if (!is_plane) SetParameters(k, [&](const float* of) JK_LAMBDA { return Load(of + c); });
+          Apply(k, at + c, n, [&](Vec dz, Vec u) JK_LAMBDA {
             Vec times_u = dz * u;
+            if (!is_plane) AddToColumns(c, dz, times_u), dz *= k.scale, times_u *= k.scale;
             if (n < kLanes) {
               const Bits is_real = LaneNumbers() < std::int32_t(n);
               dz = is_real ? dz : Vec{}, times_u = is_real ? times_u : Vec{};
             }
-            if (!kByRow) {
-              Store(p.sums + c, Load(p.sums + c) + dz);
-              Store(p.products + c, Load(p.products + c) + times_u);
-            }
-            sum += kByRow ? dz : dz * scale, product += kByRow ? times_u : times_u * scale;
-          }
-        }
-        at += n;
-      });
-      row_sum += sum, row_product += product;
+            sum += dz, product += times_u;
+          });
+        });
+        row_sum += sum, row_product += product;
+      }
+      if (kPass != NormPass::kSums) continue;
+      (is_plane ? p_.sums : p_.offsets)[row] = Total(row_sum) / (is_plane ? 1 : p_.count);
+      (is_plane ? p_.products : p_.slopes)[row] = Total(row_product) / (is_plane ? 1 : p_.count);
     }
-    if (kPass != NormPass::kSums || kByColumn) continue;
-    (kByRow ? p.sums : p.offsets)[row] = Total(row_sum) / (kByRow ? 1 : p.count);
-    (kByRow ? p.products : p.slopes)[row] = Total(row_product) / (kByRow ? 1 : p.count);
   }
+
+ private:
+  // Only the loops that have a constant type get a copy for whole vectors.
+  template <class Use>
+  JK_INLINE void Along(Index c, Index end, Use use) {
+    if constexpr (!std::is_same_v<TypeOf, Type>) {
+      for (; c + kLanes <= end; c += kLanes) use(c, kLanes);
+    }
+    for (; c < end; c += kLanes) use(c, Min(end - c, kLanes));
+  }
+
+  template <class Get>
+  JK_INLINE void SetStatistics(NormCoefficients& k, Get get) const {
+    k.mean = get(p_.means), k.factor = get(p_.factors);
+    if (kPass == NormPass::kDx) k.offset = get(p_.offsets), k.slope = get(p_.slopes);
+  }
+
+  template <class Get>
+  JK_INLINE void SetParameters(NormCoefficients& k, Get get) const {
+    k.scale = p_.scale ? get(p_.scale) : Splat(1.0f), k.shift = p_.shift ? get(p_.shift) : -Vec{};
+  }
+
+  JK_INLINE void AddToColumns(Index c, Vec sum, Vec product) const {
+    Store(p_.sums + c, Load(p_.sums + c) + sum);
+    Store(p_.products + c, Load(p_.products + c) + product);
+  }
+
+  JK_INLINE void Fetch(const void* array) const {
+    const std::uintptr_t bytes = ahead_ * (type_ == Type::kF32 ? 4 : 2);
+    __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<std::uintptr_t>(array) + bytes), 0,
+                       2);
+  }
+
+  JK_INLINE Vec Get(const void* array, Index at, Index n) const {
+    Vec value;
+    Fetch(array);
+    WithType(type_,
+             [&](auto own) JK_LAMBDA { value = LoadAs<decltype(own)::value>(array, at, n); });
+    return value;
+  }
+
+  JK_INLINE void Put(void* array, Index at, Vec value, Index n) const {
+    Fetch(array);
+    WithType(type_,
+             [&](auto own) JK_LAMBDA { StoreAs<decltype(own)::value>(array, at, value, n); });
+  }
+
+  // In kSums, it calls add(dz, u).
+  template <class Add>
+  JK_INLINE void Apply(const NormCoefficients& k, Index at, Index n, Add add) {
+    const Vec u = (Get(p_.x, at, n) - k.mean) * k.factor;
+    Vec z = u * k.scale + k.shift;
+    if (p_.residual) z += Get(p_.residual, at, n);
+    const Activated y = Function::At(z, p_.activation.alpha);
+    if constexpr (kPass == NormPass::kForward) {
+      Put(p_.to, at, AtMost(AtLeast(y.value, low_), high_), n);
+    } else {
+      Vec dz = Get(p_.dy, at, n);
+      if (!std::is_same_v<Function, Identity>)
+        dz = y.derivative == 0.0f ? Vec{} : dz * y.derivative;
+      if (is_clamped_) dz = Inside(y.value, low_, high_, dz);
+      if (p_.dz) Put(p_.dz, at, dz, n);
+      if constexpr (kPass == NormPass::kSums) {
+        add(dz, u);
+      } else {
+        Put(p_.to, at, (dz * k.scale - k.offset - u * k.slope) * k.factor, n);
+      }
+    }
+    ahead_ += n;
+  }
+
+  const NormArgs p_;
+  const TypeOf type_;
+  const Vec low_, high_;
+  const bool is_clamped_;
+  Index ahead_;
+};
+
+template <NormPass kPass, class Function, class TypeOf>
+__attribute__((noinline)) void RunNormLoops(const NormArgs& p, TypeOf type) {
+  NormLoops<kPass, Function, TypeOf> loops(p, type);
+  p.layout == NormLayout::kColumns ? loops.ByColumn() : loops.ByRow();
 }
 
+// An activation hides the cost of testing the type at each vector.
 template <NormPass kPass, class... Functions>
-JK_INLINE auto FindNormRows(const NormArgs& p, List<Functions...>) {
-  static constexpr void (*kFound[][3])(const NormArgs&) = {
-      {NormRows<kPass, NormLayout::kRows, Functions>, NormRows<kPass, NormLayout::kColumns, Functions>,
-       NormRows<kPass, NormLayout::kPlanes, Functions>}...};
-  return kFound[p.activation.index][int(p.layout)];
+JK_INLINE void RunNormPass(const NormArgs& p, List<Functions...>) {
+  static constexpr void (*kFound[])(const NormArgs&, Type) = {RunNormLoops<kPass, Functions>...};
+  if constexpr (kIsTuned) {
+    if (!p.activation.index) {
+      return WithType(p.type, [&](auto type) { RunNormLoops<kPass, Identity>(p, type); });
+    }
+  }
+  kFound[p.activation.index](p, p.type);
 }
 
 template <NormPass kPass>
 void RunNormPass(const NormArgs& p) {
-  FindNormRows<kPass>(p, Activations())(p);
+  RunNormPass<kPass>(p, Activations());
 }
 
 }  // namespace jk::JK_ISA

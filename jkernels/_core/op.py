@@ -145,14 +145,20 @@ class Op(abc.ABC):
     def in_part(
         self, count: int, results: Names, run: Callable[..., Array], arrays: Arrays
     ) -> Arrays:
-        """Runs only so many steps in `run(op, **arrays)`, and the rest in plain JAX."""
+        """Runs only so many steps in `run(op, **arrays)`, and the rest in plain JAX.
+
+        They run in the type of sums, so that y is rounded once. But a scale comes only from a
+        program that rounded before it, and widening x would cost a pass.
+        """
         (fused, rest), dtype = self.epilogue.split(count), arrays["x"].dtype
+        wide = dtype if rest.matching(("scale",)) else sum_dtype(dtype)
         own = {
-            name: array.astype(sum_dtype(dtype)) if self.layout(name).is_activation else array
+            name: array.astype(wide) if self.layout(name).is_activation else array
             for name, array in arrays.items()
             if name not in rest.operands
         }
-        return self.finish(rest, run(self.replace(epilogue=fused), **own), arrays, results, dtype)
+        z = run(self.replace(epilogue=fused), **own).astype(sum_dtype(dtype))
+        return self.finish(rest, z, arrays, results, dtype)
 
 
 class WithDerivatives(Op):

@@ -55,7 +55,7 @@ class Joined(NamedTuple):
 
 def joined(calls: list[Call], platform: str, claimed: Container[int]) -> Iterator[Joined | Call]:
     """Each call once, in a block or on its own. The earliest and then the longest block wins."""
-    by_start = {min((*c.earlier, c.tail.indices[0])): c for c in calls if _can_join(c)}
+    by_start = {i: c for c in calls if _can_join(c) for i in (*c.earlier, c.tail.indices[0])}
     done: set[int] = set()
     for call in calls:
         if id(call) in done:
@@ -77,7 +77,7 @@ def _can_join(call: Call) -> bool:
     is_in_order = all(own == tuple(range(len(own))) for own in layer.orders[::2])
     has_one_batch_axis = layer.reshapes or x.aval.ndim == layer.op.rank + 2
     is_alike = x.aval.dtype == call.tail.first.dtype and (
-        not layer.orders or x.aval.dtype == layer.op.weight_dtype
+        not layer.orders or x.aval.dtype == layer.dtype("x")
     )
     return (
         is_in_order and has_one_batch_axis and is_alike and layer.op.implementation in (None, "cpu")

@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Literal
 
 from jkernels._rewrite import spellings
@@ -57,6 +58,7 @@ class Formulas:
         self.groups: Mask | None = None  # of the moments, in x
         self.epsilon: float | None = None
         self.is_centred = True  # whether FACTOR is of the variance, and not of the mean square
+        self.broadcasts: set[int] = set()  # the equations that repeat other arrays
         self._later: dict[Any, Formula] = {}  # of sums that are found in two stages
 
     def follow(self, eqn: Any) -> Formula | None:
@@ -115,7 +117,8 @@ class Formulas:
         later, divisor = self.graph.sole_reader(result), 1.0
         if later and later.primitive.name == "div" and (own := self._number(later.invars[1])):
             later, divisor = self.graph.sole_reader(later.outvars[0]), own
-        if not later or later.primitive.name != "reduce_sum":
+        is_sum = later and later.primitive.name in ("reduce_sum", "psum") and len(later.invars) == 1
+        if not is_sum or not all(isinstance(own, int | np.integer) for own in later.params["axes"]):
             return self._summed(self._of(summed), summed.aval.shape, axes)
         kept = [axis for axis in range(summed.aval.ndim) if axis not in axes]
         axes = *axes, *(kept[axis] for axis in later.params["axes"])
@@ -148,8 +151,18 @@ class Formulas:
         """An array that does not follow from x is its own symbol."""
         if (number := self._number(atom)) is not None:
             return Formula({term(): number} if number else {}, {})
+        if self._is_repeated(atom) and (found := self.follow(self.graph.writer(atom))):
+            self.broadcasts.add(self.graph.written_at[atom])
+            return found
         symbol = object() if isinstance(atom, Literal) else atom
         return self.known.get(symbol) or _symbol(symbol, atom.aval.size)
+
+    def _is_repeated(self, atom: Any) -> bool:
+        """Whether it is a smaller array broadcast, as Equinox's parameters are."""
+        writer: Any = self.graph.writer(atom)
+        if not writer or writer.primitive.name != "broadcast_in_dim" or atom in self.known:
+            return False
+        return writer.invars[0].aval.size < atom.aval.size or self._is_repeated(writer.invars[0])
 
     def _number(self, atom: Any) -> float | None:
         """`jnp.var` finds its divisor as the program runs."""

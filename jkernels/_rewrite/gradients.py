@@ -55,9 +55,9 @@ class Gradients:
         for dy in self._cotangents([*(written - kept), *moving], call.tail.z.aval):
             pattern = pattern or _pulled_back(graph, own, inputs, moving, call.tail.z)
             places, alike = self._match(pattern, inputs, moving, dy)
-            if not places or min(index for index, _ in places.values()) <= own[-1]:
-                continue
             ends = {index for index, _ in places.values()}
+            if min(ends, default=0) <= max(own[-1], graph.written_at.get(dy, 0)):
+                continue
             passed = self._reached(written - kept, kept, ends, alike | {*own})
             if passed is not None and not any(i in claimed for i in ends - self._spare):
                 spare = (passed | alike | {*own}) - claimed.keys()
@@ -101,7 +101,11 @@ class Gradients:
             found |= atoms
             latest = {graph.written_at.get(a, -1) for a in atoms} & self._backward
             latest = {i for i in latest if not raising.is_layer(graph.eqns[i])}
-        alike = (a for a in found if (a.aval.shape, a.aval.dtype) == (like.shape, like.dtype))
+        alike = (
+            a
+            for a in found
+            if getattr(a.aval, "shape", None) == like.shape and a.aval.dtype == like.dtype
+        )
         yield from sorted(alike, key=lambda atom: graph.written_at.get(atom, -1))
 
     def _match(
@@ -217,7 +221,7 @@ def _both_passes(
     found: dict[int, JaxprEqn | None] = {call.tail.indices[-1]: forward}
     if call.moments:
         found |= {graph.written_at[var]: None for var in call.moments.outvars[:-1]}
-        found[min(call.earlier)] = call.moments
+        found[call.earlier[0]] = call.moments
     for index, others in later:
         eqn, result = graph.eqns[index], graph.eqns[index].outvars[0]
         results.append(Var(result.aval) if others else result)

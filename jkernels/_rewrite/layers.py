@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jkernels._core.primitive import op_p
@@ -57,7 +58,7 @@ class Layers:
     def _claim(self, call: Call) -> Call:
         self.replaced |= dict.fromkeys(call.earlier + call.tail.indices)
         if call.moments:
-            self.replaced[min(call.earlier)] = call.moments
+            self.replaced[call.earlier[0]] = call.moments
         if self.platform == "cpu" and call.layer.op.name == "convolution":
             self.replaced |= batch_norm.replacements(call.tail, self.replaced)
         return call._replace(tail=constants.folded(call.tail)) if self.prepares else call
@@ -111,4 +112,22 @@ class Layers:
             layer, problem, tail.epilogue
         ):
             return None
-        return Call(layer._replace(op=op), tail, operands, panels, earlier)
+        call = Call(layer._replace(op=op), tail, operands, panels, earlier)
+        return _with_wide_weights(call) if self.platform == "cpu" and "w" in operands else call
+
+
+def _with_wide_weights(call: Call) -> Call:
+    """A CPU kernel multiplies in float32, so it takes w from before it is narrowed to x's type."""
+    graph, layer, w = call.tail.graph, call.layer, call.operands["w"]
+    cast: Any = graph.writer(w)
+    if not cast or cast.primitive.name != "convert_element_type" or not layer.orders:
+        return call
+    wide, dtype = cast.invars[0], layer.op.weight_dtype
+    is_narrowed = wide.aval.dtype == np.float32 and dtype.itemsize == 2 and dtype == w.aval.dtype
+    if not is_narrowed or graph.readers[w] != {call.tail.indices[0]} or w is call.operands["x"]:
+        return call
+    return call._replace(
+        layer=layer._replace(op=layer.op.replace(weight_dtype=wide.aval.dtype), narrow=dtype),
+        operands=call.operands | {"w": wide},
+        earlier=(*call.earlier, graph.written_at[w]),
+    )

@@ -23,7 +23,7 @@ class Found(NamedTuple):
     layer: Layer
     x: Any
     tail: Tail
-    earlier: tuple[int, ...]  # the equations before the tail's
+    earlier: tuple[int, ...]  # the equations before the tail's; first the first to read x
     statistics: dict[Any, int]  # what else is read among them: 0 for the mean, 1 for the variance
 
     def moments(self) -> JaxprEqn | None:
@@ -33,7 +33,7 @@ class Found(NamedTuple):
             return None
         wanted = tuple((row, var.aval) for var, row in self.statistics.items())
         function = functools.partial(jkernels_moments, op.moments, groups, wanted)
-        first = self.tail.graph.eqns[min(self.earlier)]
+        first = self.tail.graph.eqns[self.earlier[0]]
         return replacement.equation(function, [self.x], first, [*self.statistics])
 
 
@@ -115,6 +115,9 @@ def _found(
         earlier.add(index)
     if any(atom in statistics for atom in masks):
         return None
+    before = sorted(earlier - {taken[-1]})
+    for index in sorted(known.broadcasts, reverse=True):
+        before += [index] * (graph.readers[graph.eqns[index].outvars[0]] <= {*earlier, *before})
 
     epilogue, operands = Epilogue(), []
     for kind, arithmetic, atoms in (("scale", "mul", scales), ("bias", "add", biases)):
@@ -124,7 +127,7 @@ def _found(
     is_spent = layer.op.pixels > 1 and x in graph.written_at and graph.readers[x] <= earlier
     op = layer.op.replace(made_in=x.aval.shape, spends_x=is_spent, epilogue=epilogue)
     tail = Tail(graph, (taken[-1],), layer.channel_axis, epilogue, tuple(operands), x.aval.dtype)
-    return Found(layer._replace(op=op), x, tail, tuple(earlier - {taken[-1]}), statistics)
+    return Found(layer._replace(op=op), x, tail, tuple(before), statistics)
 
 
 def _layer(known: Formulas, shape: tuple, axis: int, of_parameters: set[Mask]) -> Layer | None:

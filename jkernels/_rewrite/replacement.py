@@ -55,7 +55,7 @@ class Form(NamedTuple):
         layer, given = self.layer, {name: array for name, array in pairs if array is not None}
         for name, order in zip(layer.names[:-1], layer.orders, strict=False):
             if name in given:
-                given[name] = given[name].astype(layer.op.weight_dtype).transpose(order)
+                given[name] = given[name].astype(layer.dtype(name)).transpose(order)
         steps = zip(self.steps, inputs[len(self.names) :], strict=True)
         _add_operands(layer, given, self.own_type, steps)
         if layer.reshapes:

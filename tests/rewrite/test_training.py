@@ -284,6 +284,19 @@ def test_16_bit_storage():
         assert error(step) < 1.1 * error(gradient(f))
 
 
+def test_weights_are_taken_before_they_are_narrowed():
+    def f(w):
+        return conv(X.astype(jnp.bfloat16), w.astype(jnp.bfloat16))
+
+    for step in (
+        jax.grad(lambda w: jk.accelerate(f)(w).sum()),
+        jk.accelerate(jax.grad(lambda w: f(w).sum())),
+    ):
+        assert [e.problem.op.weight_dtype for e in entries(step, P["w"])] == [np.float32] * 2
+        exact = jax.grad(lambda w: conv(np.float32(X.astype(jnp.bfloat16)), w).sum())(P["w"])
+        assert_trees_close(jax.jit(step)(P["w"]), exact)
+
+
 @pytest.mark.optimised
 def test_a_normalisation_keeps_only_its_input():
     def f(p, x):

@@ -47,6 +47,10 @@ class Moments(Between):
 class Norm(Moments):
     name = "norm"
 
+    def fused_steps(self, epilogue: Epilogue) -> int:
+        last = ("residual", "activation", "clamp")
+        return max(epilogue.matching((*own, *last)) for own in (["scale", "shift"], ["bias"]))
+
     def geometry(self, problem: Problem[Any]) -> Geometry:
         op = problem.op
         return super().geometry(problem)._replace(epsilon=op.epsilon, is_centred=op.is_centred)
