@@ -23,7 +23,7 @@ PEER_SLACK = 4  # Other frameworks round more than that, and are still the peers
 # A value within rounding of a kink of ReLU gets either slope. In plain JAX too, that moves the
 # gradients by up to 8%. So they are also checked, with no such allowance, on a twin with SiLU.
 TOLERANCE_AT_KINKS = 0.1
-ONLY_INFER = ("constant", "openvino")
+ONLY_INFER, ONLY_TRAIN = ("constant", "openvino"), ("inside",)
 ROUNDS, MAX_REPEATED_SECONDS = 5, 5
 
 Contenders = dict[str, tuple[Worker, str]]  # a worker, and the name that it knows the step by
@@ -71,10 +71,10 @@ def prepare(job: Job, contenders: Contenders) -> tuple[dict[str, list[float]], d
 
 
 def measure(job: Job, contenders: Contenders, budget: float) -> report.Row:
-    if job.training:
-        contenders = {name: own for name, own in contenders.items() if name not in ONLY_INFER}
+    idle = ONLY_INFER if job.training else ONLY_TRAIN
+    contenders = {name: own for name, own in contenders.items() if name not in idle}
     if job.differentiates_kinks:
-        in_jax = {name: contenders[name] for name in ("jkernels", "jax")}
+        in_jax = {name: own for name, own in contenders.items() if name not in report.PEERS}
         prepare(dataclasses.replace(job, smooth=True), in_jax)
     errors, peaks = prepare(job, contenders)
     times: dict[str, list[float]] = {name: [] for name in errors}
@@ -99,7 +99,7 @@ def main() -> None:
     on_cpu = setup["platform"] == "cpu"
     setup["side"] = options.side
     in_jax, in_torch = in_jax.using("models.with_jax"), in_torch.using("models.with_torch")
-    contenders = {name: (in_jax, name) for name in ("jkernels", "constant", "jax")}
+    contenders = {name: (in_jax, name) for name in ("jkernels", "constant", "inside", "jax")}
     if options.torch:
         contenders["torch"] = in_torch, "cpu" if on_cpu else "cuda"
     if options.compile:

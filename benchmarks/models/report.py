@@ -13,6 +13,7 @@ LOOKS = {
     "compiled": ("torch.compile", "#e0a458"),
     "openvino": ("OpenVINO", "#a9683a"),
     "jkernels": ("jk.accelerate", "#8fbad0"),
+    "inside": ("jk.accelerate, grad inside", "#5f9bbb"),
     "constant": ("jk.accelerate, constant weights", "#3b7ea1"),
 }
 PEERS = ("torch", "compiled", "openvino")
@@ -30,7 +31,7 @@ class Row(NamedTuple):
         """Over plain JAX, and of each of ours over the fastest other framework."""
         found = {"jkernels/jax": self.seconds["jax"] / self.seconds["jkernels"]}
         if peers := [self.seconds[name] for name in PEERS if name in self.seconds]:
-            ours = [name for name in ("jkernels", "constant") if name in self.seconds]
+            ours = [name for name in ("jkernels", "constant", "inside") if name in self.seconds]
             found |= {f"{name}/peer": min(peers) / self.seconds[name] for name in ours}
         return found
 

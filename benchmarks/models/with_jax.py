@@ -136,7 +136,8 @@ _prepared: dict[str, Callable[[float], float]] = {}
 
 def prepare(name: str, job: Job, parameters: list[np.ndarray]) -> Outcome:
     """Compiles the step that `seconds` times."""
-    run = function(job, accelerated=name != "jax")
+    run = function(job, accelerated=name in ("jkernels", "constant"))
+    run = jk.accelerate(run) if name == "inside" else run
     state = constants = jax.device_put(parameters)
     if name == "constant":
         state, run = [], lambda _, *batch, run=run: run(constants, *batch)

@@ -113,8 +113,6 @@ bool IsSupported(const Call& call, const Problem& p) {
   if (p.kernel >= Kernel::kMoments) return IsNormSupported(call, p);
   if (p.backward && (call.bias.count || call.scale.count || call.residual.count)) return false;
   if (!HasWeights(p)) return IsPoolSupported(call, p);
-  if (!call.dw.count != !call.forward_input.count || !(p.backward || call.target.count))
-    return false;
   const Axis& w_axis = p.axes[2];
   if (call.panels.count && !(Packs(p) && p.weight_batch == 1 && p.groups == 1)) return false;
   if (Packs(p)) {
@@ -179,7 +177,9 @@ bool BuffersFit(const Call& c, const Problem& p) {
          fits(c.segment_positions, tokens, Type::kS32) &&
          (c.target.count && HasWeights(p)) == !!c.weights.count + !!c.panels.count &&
          fits(c.gate, p.weight_batch * p.batch * SourceChannels(p), c.gate.type) &&
-         fits(c.sums, p.batch * biases) && fits(c.panels, panels);
+         fits(c.sums, p.batch * biases) && fits(c.panels, panels) &&
+         (!HasWeights(p) ||
+          (!c.dw.count == !c.forward_input.count && (c.backward || c.target.count)));
 }
 
 template <class T = void>

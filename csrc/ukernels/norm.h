@@ -14,6 +14,17 @@ struct NormCoefficients {
   Vec mean, factor, offset, slope, scale, shift;
 };
 
+// For what is seldom needed, in loops of which there are many to compile.
+__attribute__((noinline)) Vec LoadAny(Type type, const void* array, Index at, Index n) {
+  Vec value;
+  WithType(type, [&](auto own) JK_LAMBDA { value = LoadAs<decltype(own)::value>(array, at, n); });
+  return value;
+}
+
+__attribute__((noinline)) void StoreAny(Type type, void* array, Index at, Vec value, Index n) {
+  WithType(type, [&](auto own) JK_LAMBDA { StoreAs<decltype(own)::value>(array, at, value, n); });
+}
+
 // `type` is a constant or a variable.
 template <NormPass kPass, class Function, class TypeOf>
 class NormLoops {
@@ -102,18 +113,22 @@ class NormLoops {
                        2);
   }
 
+  JK_INLINE bool IsQuick(Type type, Index n) const {
+    return kIsTuned && type_ == type && (kHasMasks || n == kLanes);
+  }
+
   JK_INLINE Vec Get(const void* array, Index at, Index n) const {
-    Vec value;
     Fetch(array);
-    WithType(type_,
-             [&](auto own) JK_LAMBDA { value = LoadAs<decltype(own)::value>(array, at, n); });
-    return value;
+    if (IsQuick(Type::kF32, n)) return LoadAs<Type::kF32>(array, at, n);
+    if (IsQuick(Type::kBF16, n)) return LoadAs<Type::kBF16>(array, at, n);
+    return LoadAny(type_, array, at, n);
   }
 
   JK_INLINE void Put(void* array, Index at, Vec value, Index n) const {
     Fetch(array);
-    WithType(type_,
-             [&](auto own) JK_LAMBDA { StoreAs<decltype(own)::value>(array, at, value, n); });
+    if (IsQuick(Type::kF32, n)) return StoreAs<Type::kF32>(array, at, value, n);
+    if (IsQuick(Type::kBF16, n)) return StoreAs<Type::kBF16>(array, at, value, n);
+    StoreAny(type_, array, at, value, n);
   }
 
   // In kSums, it calls add(dz, u).
@@ -158,8 +173,11 @@ template <NormPass kPass, class... Functions>
 JK_INLINE void RunNormPass(const NormArgs& p, List<Functions...>) {
   static constexpr void (*kFound[])(const NormArgs&, Type) = {RunNormLoops<kPass, Functions>...};
   if constexpr (kIsTuned) {
-    if (!p.activation.index) {
-      return WithType(p.type, [&](auto type) { RunNormLoops<kPass, Identity>(p, type); });
+    if (!p.activation.index && p.type == Type::kF32) {
+      return RunNormLoops<kPass, Identity>(p, std::integral_constant<Type, Type::kF32>());
+    }
+    if (!p.activation.index && p.type == Type::kBF16) {
+      return RunNormLoops<kPass, Identity>(p, std::integral_constant<Type, Type::kBF16>());
     }
   }
   kFound[p.activation.index](p, p.type);

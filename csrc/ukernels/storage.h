@@ -10,8 +10,8 @@ typedef std::uint16_t Halves __attribute__((vector_size(2 * JK_LANES)));
 template <class V, class T>
 JK_INLINE V LoadLanes(const T* from, Index count) {
   V value{};
-  if (count == kLanes) {
-    __builtin_memcpy(&value, from, sizeof value);
+  if (!kIsTuned || count == kLanes) {
+    __builtin_memcpy(&value, from, count * sizeof(T));
     return value;
   }
 #if defined(JK_AVX512)
@@ -33,8 +33,8 @@ JK_INLINE V LoadLanes(const T* from, Index count) {
 
 template <class V, class T>
 JK_INLINE void StoreLanes(T* to, V value, Index count) {
-  if (count == kLanes) {
-    __builtin_memcpy(to, &value, sizeof value);
+  if (!kIsTuned || count == kLanes) {
+    __builtin_memcpy(to, &value, count * sizeof(T));
     return;
   }
 #if defined(JK_AVX512)

@@ -49,8 +49,8 @@ __attribute__((noinline)) void WgradBands(const WgradArgs& p, Index row, Index r
       }
     };
     const float *const *pixel = p.a, *const *const end = p.a + p.depth;
-    if (p.depth % 2) step(*pixel++);
-    for (; pixel < end; pixel += 2) Opaque(panel), step(pixel[0]), step(pixel[1]);
+    for (; kIsTuned && pixel + 1 < end; pixel += 2) Opaque(panel), step(pixel[0]), step(pixel[1]);
+    for (; pixel < end; ++pixel) Opaque(panel), step(*pixel);
 
     const auto for_each_sum = [&](auto use) JK_LAMBDA {
       JK_UNROLL for (int r = 0; r < kRows; ++r) {

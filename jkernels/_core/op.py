@@ -46,6 +46,7 @@ class Op(abc.ABC):
     implementation: str | None = None
     unfused: str | None = None  # for `explain`: why `accelerate` fused no more steps
     checks_nan: bool = False  # whether `checkify` should see a NaN in its results
+    may_round: bool = False  # whether the user's program rounds y before the steps
     panel: int = 0  # If its weights are constants, prepared in panels: how wide those are.
     weight_axes: int = 0  # The weight batch: leading axes of every array, which `vmap` adds.
 
@@ -147,11 +148,11 @@ class Op(abc.ABC):
     ) -> Arrays:
         """Runs only so many steps in `run(op, **arrays)`, and the rest in plain JAX.
 
-        They run in the type of sums, so that y is rounded once. But a scale comes only from a
-        program that rounded before it, and widening x would cost a pass.
+        They run in the type of sums, so that y is rounded once. That means widening x, which a
+        layer that may round is spared before a scale.
         """
         (fused, rest), dtype = self.epilogue.split(count), arrays["x"].dtype
-        wide = dtype if rest.matching(("scale",)) else sum_dtype(dtype)
+        wide = dtype if self.may_round and rest.matching(("scale",)) else sum_dtype(dtype)
         own = {
             name: array.astype(wide) if self.layout(name).is_activation else array
             for name, array in arrays.items()

@@ -22,8 +22,9 @@ def accelerate(fn: Model, *, implementation: str | None = None) -> Model:
         apply = jax.jit(jk.accelerate(model.apply))
 
     Batch normalisations with stored statistics, biases, residuals and activations that follow a
-    convolution are fused with it. Results, gradients and changes to the arguments are those of
-    `fn`, to rounding. `explain` lists what was taken and what was left.
+    convolution are fused with it. On a CPU, normalisation and pooling run on kernels too.
+    Results, gradients and changes to the arguments are those of `fn`, to rounding. `explain` lists
+    what was taken and what was left.
 
     The arguments reach `fn` as they are, so any of them may be static. `fn` is traced at each
     call, and cannot branch on values that it computes. Put `jit` around the result to trace once.

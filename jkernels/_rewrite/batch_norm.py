@@ -1,4 +1,4 @@
-"""Makes a batch normalisation in training, after a kernel, keep one array fewer.
+"""Makes a batch normalisation that is left to XLA, after a kernel, keep one array fewer.
 
 To differentiate `(z - mean) * scale`, JAX keeps `z - mean` as well as z, and on a CPU XLA stores
 it. The derivative of `z * scale - mean * scale` needs z alone. The value keeps its own formula.

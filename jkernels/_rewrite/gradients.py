@@ -200,7 +200,7 @@ def _both_passes(
     order = [next(i for i, own in enumerate(inputs) if own is atom) for atom in call.inputs]
 
     @jax.jit
-    def jkernels_forward(*arrays: jax.Array) -> Any:
+    def jkernels_saving(*arrays: jax.Array) -> Any:
         def layer(*moving: jax.Array) -> jax.Array:
             given = *moving, *arrays[len(moving) :]
             return replacement.jkernels_layer(form, *(given[i] for i in order))
@@ -212,12 +212,12 @@ def _both_passes(
     (start, earliest), *later = places.values()
 
     @jax.jit
-    def jkernels_backward(dy: jax.Array, *arrays: jax.Array) -> Any:
+    def jkernels_gradients(dy: jax.Array, *arrays: jax.Array) -> Any:
         own, *rest = jax.tree.unflatten(trees[0], arrays[len(earliest) :])(dy)
         return sum(arrays[: len(earliest)], own), rest
 
     first, results = graph.eqns[call.tail.indices[0]], [graph.eqns[start].outvars[0]]
-    forward, (_, *saved) = replacement.traced(jkernels_forward, inputs, first, [call.tail.z])
+    forward, (_, *saved) = replacement.traced(jkernels_saving, inputs, first, [call.tail.z])
     found: dict[int, JaxprEqn | None] = {call.tail.indices[-1]: forward}
     if call.moments:
         found |= {graph.written_at[var]: None for var in call.moments.outvars[:-1]}
@@ -228,7 +228,7 @@ def _both_passes(
         terms = [results[-1], *others]
         found[index] = replacement.equation(_total, terms, eqn, [result]) if others else None
     given = [dy, *earliest, *saved]
-    found[start] = replacement.equation(jkernels_backward, given, graph.eqns[start], results)
+    found[start] = replacement.equation(jkernels_gradients, given, graph.eqns[start], results)
     return found
 
 

@@ -102,7 +102,7 @@ class Layers:
         if not configuration:
             return Call(layer, tail, operands, None, earlier)
         tail, unfused = fusion.extended(tail, configuration.kernel, self.replaced)
-        op = layer.op.replace(epilogue=tail.epilogue, unfused=unfused)
+        op = layer.op.replace(epilogue=tail.epilogue, unfused=unfused, may_round=bool(layer.orders))
         may_prepare = prepares and "w" in operands
         panel = configuration.kernel.panel(problem, configuration) if may_prepare else 0
         if panel and (w := constants.value(graph, operands["w"])) is not None:

@@ -7,6 +7,7 @@ import numpy as np
 
 import jkernels as jk
 from jkernels._backends.cpu import choice
+from jkernels._backends.cpu.igemm import IGEMM, WINOGRAD
 from jkernels._ops.conv import sequence
 from tests.cases import ACTIVATIONS, Case
 
@@ -169,6 +170,6 @@ def random_layers(seed, count):
 
 
 def kernels_for(problem):
-    """Those that also find dw. The others have their cases in inference.py."""
-    both = problem.replace(results=("y", "dw"))
-    return [kernel for kernel in choice.kernels(problem) if not kernel.unsupported(both)]
+    """The packed GEMM is not for depthwise layers. It has more cases in inference.py."""
+    left_out = (IGEMM, WINOGRAD) if problem.op.is_depthwise else ()
+    return [k for k in choice.kernels(problem) if k not in left_out and not k.unsupported(problem)]

@@ -44,6 +44,7 @@ def lines(attributes, prefix=""):
 
 def encode(problem, kernel, arrays, isa="portable"):
     """A call as native/driver.cc reads it, and the types of its results."""
+    arrays = {name: array.reshape(problem.shape(name)) for name, array in arrays.items()}
     handler, operands, types, attributes, _ = kernel.request(
         problem, Configuration(kernel, isa), arrays
     )
@@ -81,7 +82,8 @@ def training_step(case, kernel):
 
     def check(output):
         y, (dx, dw, dbias) = decode(output, outputs)["y"], decode(output, gradients).values()
-        assert_matches_reference(case, y, (dx, kernel.backward_weights(back, dw, undo=True), dbias))
+        dw = kernel.backward_weights(back, dw, undo=True)
+        assert_matches_reference(case, y, (dx, dw, dbias))
 
     return forward + backward, check
 
@@ -124,7 +126,7 @@ def check_inference(driver, isas, cases, other_threads=()):
     for panel in {library.load().isas[isa].panel for isa in isas}:
         own = [isa for isa in isas if library.load().isas[isa].panel == panel]
         trials = [case.trial(panel) for case in cases]
-        calls = [encode(t.problem, t.kernel, flat(t), own[0]) for t in trials]
+        calls = [encode(t.problem, t.kernel, t.arrays, own[0]) for t in trials]
         given = b"".join(call[0] for call in calls)
         for isa in own:
             output = run([*driver, isa, "5"], given)
@@ -144,11 +146,6 @@ def check_inference(driver, isas, cases, other_threads=()):
                     raise
 
 
-def flat(trial):
-    problem = trial.problem
-    return {name: array.reshape(problem.shape(name)) for name, array in trial.arrays.items()}
-
-
 def use_isas_of(driver, monkeypatch):
     """Returns their names."""
     rows = map(bytes.split, run(driver).splitlines())
@@ -161,7 +158,7 @@ def test_under_address_sanitizer(tmp_path, monkeypatch):
     # Fresh scratch is all NaN, so that a result which depends on it shows.
     monkeypatch.setenv("ASAN_OPTIONS", "max_malloc_fill_size=100000000:malloc_fill_byte=255")
     # Checks by call compile three times as fast as checks in line.
-    flags = "-O1 -fsanitize=address --param=asan-instrumentation-with-call-threshold=0"
+    flags = "-Og -fsanitize=address --param=asan-instrumentation-with-call-threshold=0"
     driver = build(tmp_path, "-DCMAKE_BUILD_TYPE=None", f"-DCMAKE_CXX_FLAGS={flags}")
     names = use_isas_of([driver], monkeypatch)
     assert {"portable", "wide"} <= set(names)
