@@ -176,16 +176,20 @@ def test_the_layers_of_each_library(monkeypatch, tmp_path):
         variables = module.init(jax.random.key(0), X)
         return lambda x: module.apply(variables, x, mutable=["batch_stats"])
 
+    parts = nnx.split(nnx.BatchNorm(16, rngs=nnx.Rngs(0)))
+
     def nnx_batch_norm(x):
-        module = nnx.BatchNorm(16, rngs=nnx.Rngs(0))
+        module = nnx.merge(*parts, copy=True)
         return module(x), module.mean[...], module.var[...]
 
     def keras_batch_norm(x, layer=built(keras.layers.BatchNormalization())):  # noqa: B008
         variables = layer.trainable_variables, layer.non_trainable_variables
         return layer.stateless_call(*jax.tree.map(np.array, variables), x, training=True)
 
+    stateful = equinox.nn.make_with_state(equinox.nn.BatchNorm)(16, "n", mode="batch")
+
     def equinox_batch_norm(x):
-        module, state = equinox.nn.make_with_state(equinox.nn.BatchNorm)(16, "n", mode="batch")
+        module, state = stateful[0], jax.tree.map(jnp.array, stateful[1])
         each = jax.vmap(module, (0, None), (0, None), axis_name="n")
         y, state = each(x.transpose(0, 3, 1, 2), state)
         return y, state.get(module.batch_state_index)

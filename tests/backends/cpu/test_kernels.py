@@ -214,7 +214,7 @@ def test_the_handler_runs_a_call_that_is_unchanged():
         ({"kernel": "dwconv_nchw_flat"}, "does not support this shape"),
         ({"kernel": "gemm", "width.stride": 2**19}, "does not support this shape"),
         ({"kernel": "winograd", "width.stride": 2}, "does not support this shape"),
-        ({"kernel": "norm"}, "buffers do not match"),
+        ({"kernel": "norm"}, "does not support this shape"),
         ({"kernel": "max_pool"}, "does not support this shape"),
         ({"epilogue.activation": "mish"}, "unknown activation"),
         ({"width.stride": 0}, "out of range"),
