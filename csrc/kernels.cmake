@@ -18,6 +18,10 @@ target_link_libraries(kernels PUBLIC Threads::Threads)
 
 # A depthwise tile's accumulators, seven taps and one input must fit the vector registers.
 function(add_isa name lanes registers tile)
+  if(name IN_LIST SKIPPED_ISAS)
+    target_compile_definitions(kernels PRIVATE JK_SKIPS_${name})
+    return()
+  endif()
   add_library(${name} OBJECT ${KERNELS_DIR}/ukernels/microkernels.cc)
   target_include_directories(${name} PRIVATE ${KERNELS_DIR})
   target_compile_definitions(

@@ -20,17 +20,21 @@ void SetFactor(const Problem& p, float& mean, float& variance) {
   variance = 1 / std::sqrt(variance + p.epsilon);
 }
 
+// The first pass leaves dz for the second if it is a result, or is slow to find. Rounding it to 16
+// bits would show in dx. dx may lie over dy, which may be x itself.
+void* PlaceForDz(const Problem& p) {
+  if (!p.backward || p.source.type != Type::kF32) return nullptr;
+  if (p.epilogue.derivative) return p.epilogue.derivative;
+  return p.epilogue.activation.index && p.target.data != p.forward_input.data ? p.target.data
+                                                                              : nullptr;
+}
+
 struct PassPlan : NormPlan {
   using NormPlan::NormPlan;
   const Scratch statistics{p.moments ? images * kStatistics * pitch : 0};  // by image and channel
   const Scratch sums{p.backward ? images * parts * 2 * pitch
                                 : 0};  // [image][part][dz, dz u][channel]
-  // The first pass leaves dz for the second if it is a result, or is slow to find. Rounding it to
-  // 16 bits would show in dx.
-  void* const kept_dz = !p.backward || p.source.type != Type::kF32 ? nullptr
-                        : p.epilogue.derivative                    ? p.epilogue.derivative
-                        : p.epilogue.activation.index              ? p.target.data
-                                                                   : nullptr;
+  void* const kept_dz = PlaceForDz(p);
   bool finds_sums = false, finds_target = false;
 
   float* Of(Index image, Statistic statistic) const {

@@ -20,9 +20,11 @@ const std::vector<const Microkernels*>& AvailableIsas() {
 #if defined(__x86_64__)
     // Every processor with these also has F16C.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+#ifndef JK_SKIPS_avx512
       if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
         found.push_back(&avx512::kMicrokernels);
       }
+#endif
       found.push_back(&avx2::kMicrokernels);
     }
 #elif defined(__aarch64__)

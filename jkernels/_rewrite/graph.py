@@ -12,7 +12,14 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
-_KEEPS_CONSTANTS = {"broadcast_in_dim", "convert_element_type", "pvary", "pcast", "reshard"}
+_KEEPS_CONSTANTS = {
+    "broadcast_in_dim",
+    "reshape",
+    "convert_element_type",
+    "pvary",
+    "pcast",
+    "reshard",
+}
 
 Replacements = Mapping[int, JaxprEqn | None]  # by index; None removes the equation
 

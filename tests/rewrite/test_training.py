@@ -191,7 +191,8 @@ def test_transforms(name):
         assert_trees_close(jax.jit(own)(P, X), expected)
 
 
-@pytest.mark.parametrize("name", ["jvp_of_grad", "vmap_x"])
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", TRANSFORMS)
 @pytest.mark.parametrize("f", [perceptron, penalised])
 def test_transforms_of_other_layers(f, name):
     assert_trees_close(*(jax.jit(TRANSFORMS[name](own))(P, X) for own in (jk.accelerate(f), f)))
@@ -264,6 +265,21 @@ def test_running_statistics_do_not_cancel():
     _, (mean, variance) = jax.jit(jk.accelerate(f))(x)
     np.testing.assert_allclose(mean, np.float64(x).mean(PIXELS), rtol=2e-7)
     np.testing.assert_allclose(variance, np.float64(x).var(PIXELS), rtol=5e-5)
+
+
+@pytest.mark.optimised
+def test_a_cotangent_that_is_the_input_itself():
+    def f(z):
+        centred = z - z.mean(1, keepdims=True)
+        y = jax.nn.silu(centred * lax.rsqrt(z.var(1, keepdims=True) + 1e-3) * P["g"])
+        return y, conv(X, P["taps"])  # A program with no layer is left alone.
+
+    def step(f, z):
+        return jax.vjp(f, z, has_aux=True)[1](z)
+
+    fast, z = functools.partial(step, jk.accelerate(f)), X.reshape(1, -1, 16)
+    assert "normalisation backward" in jk.explain(fast, z)
+    assert_trees_close(jax.jit(fast, donate_argnums=0)(jnp.array(z)), step(f, z))
 
 
 def test_16_bit_storage():

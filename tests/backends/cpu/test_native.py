@@ -159,7 +159,8 @@ def test_under_address_sanitizer(tmp_path, monkeypatch):
     monkeypatch.setenv("ASAN_OPTIONS", "max_malloc_fill_size=100000000:malloc_fill_byte=255")
     # Checks by call compile three times as fast as checks in line.
     flags = "-Og -fsanitize=address --param=asan-instrumentation-with-call-threshold=0"
-    driver = build(tmp_path, "-DCMAKE_BUILD_TYPE=None", f"-DCMAKE_CXX_FLAGS={flags}")
+    options = "-DCMAKE_BUILD_TYPE=None", "-DSKIPPED_ISAS=avx512"  # "wide" stands in for it.
+    driver = build(tmp_path, *options, f"-DCMAKE_CXX_FLAGS={flags}")
     names = use_isas_of([driver], monkeypatch)
     assert {"portable", "wide"} <= set(names)
     check_isas([driver], names, SHARED + GENERAL + EDGES + PACKED + random_layers(3, 40))
