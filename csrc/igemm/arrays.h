@@ -44,7 +44,9 @@ class Source {
         } else if (p_.gate) {
           uk_.read_scaled(p_.source, rows, p_.gate + image * all + first, to, pitch);
         } else {
-          uk_.read(p_.source, own_inputs == all && pitch == all ? Rows{rows.at, 1, count * all, 0} : rows, to, pitch);
+          uk_.read(p_.source,
+                   own_inputs == all && pitch == all ? Rows{rows.at, 1, count * all, 0} : rows, to,
+                   pitch);
         }
       });
     }

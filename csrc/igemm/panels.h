@@ -74,7 +74,8 @@ class Panels {
     const Index bytes = Bytes(p_.stored_weights.type);
     if (p_.mirrors_weights) {
       const Rows r = Mirrored(s, first_row, rows);
-      return {start + r.at * bytes, CeilDiv(r.count, uk_.panel), uk_.panel * bytes, r.rows, r.step * bytes};
+      return {start + r.at * bytes, CeilDiv(r.count, uk_.panel), uk_.panel * bytes, r.rows,
+              r.step * bytes};
     }
     const Place place = Find(s);
     return {start + (place.at + first_row * place.row_step) * bytes,

@@ -49,7 +49,8 @@ class Tiles {
         if (ys.size() * xs.size() < side * side) std::fill_n(pixels, kPlanes, zeros_);
         for (Index y = ys.first; y < ys.end; ++y) {
           const float* const row = source_.At(first_image + r.image, 0, y, 0);
-          for (Index x = xs.first; x < xs.end; ++x) pixels[(y - top) * side + x - left] = row + x * pitch;
+          for (Index x = xs.first; x < xs.end; ++x)
+            pixels[(y - top) * side + x - left] = row + x * pitch;
         }
         use(r.offset + tile - r.x.first, pixels);
       }

@@ -2,7 +2,8 @@
 //
 // A task keeps a slice of dw in the second-level cache, and takes it through a run of blocks of
 // pixels. It packs a block's dy one panel at a time, with the activation's derivative, and reads x
-// through a table of pointers. The multiply-add units bound it. dw is channels-last, whatever the layout.
+// through a table of pointers. The multiply-add units bound it. dw is channels-last, whatever the
+// layout.
 #include "igemm/windows.h"
 #include "runtime/kernels.h"
 
@@ -10,7 +11,7 @@ namespace jk {
 namespace {
 
 constexpr Index kBlockPixels = 64;  // A whole panel of them shares the first-level cache with x.
-constexpr Index kSliceColumns = 256, kPixelsPerRun = 1024, kMaxRuns = 16;
+constexpr Index kSliceColumns = 256, kPixelsPerRun = 1024;
 
 // Blocks and runs fix the order of the sums, so they depend on the shape alone. Slices do not.
 struct WgradPlan {
@@ -35,7 +36,7 @@ struct WgradPlan {
         panels(CeilDiv(p.target_per_group, uk.panel)),
         threads(UsefulThreads(pool, Work(back))),
         is_staged(Source::IsStaged(p) || (p.source_per_group >= 128 && panels >= 4)),
- blocks(phase.grid, CeilDiv(phase.grid.count(), BlockPixels()), is_staged),
+        blocks(phase.grid, CeilDiv(phase.grid.count(), BlockPixels()), is_staged),
         sums(back, Divide()),
         tasks(sums.tasks()) {}
 
@@ -54,15 +55,13 @@ struct WgradPlan {
     depth_parts = min(CeilDiv(depth * segments, rows), CeilDiv(depth, 48));
     segment_parts = min(CeilDiv(CeilDiv(depth, depth_parts) * segments, 3 * rows / 2), segments);
 
-    const Index most = min({phase.grid.count() / kPixelsPerRun, blocks.count(),
-                            (kMaxPartialFloats / 8) / (p.weight_batch * Weights(p))});
-    split.runs = 1;
-    while (2 * split.runs <= min(most, kMaxRuns)) split.runs *= 2;
+    split.runs = FewRuns(p, min(phase.grid.count() / kPixelsPerRun, blocks.count()));
     const auto parts = [&] { return depth_parts * segment_parts * column_parts; };
     for (Index count; (count = others * parts() * split.runs) < 6 * threads && count % threads;) {
       const bool cuts_depth = depth >= 24 * (depth_parts + 1), cuts_columns = column_parts < panels;
       if (!cuts_depth && !cuts_columns) break;
-      ++(cuts_depth && (!cuts_columns || depth / depth_parts > columns()) ? depth_parts : column_parts);
+      ++(cuts_depth && (!cuts_columns || depth / depth_parts > columns()) ? depth_parts
+                                                                          : column_parts);
     }
     split.parts = p.groups * parts();
     return split;
@@ -81,13 +80,15 @@ class WgradWorker {
 
   void Run(Index number) {
     const Task task = plan_.sums[number];
-    const Index row_parts = plan_.depth_parts * plan_.segment_parts, row_part = task.part % row_parts;
+    const Index row_parts = plan_.depth_parts * plan_.segment_parts,
+                row_part = task.part % row_parts;
     const Index group = task.part / (row_parts * plan_.column_parts), outputs = p_.target_per_group;
-    const Range panels =
-        Range{0, plan_.panels}.Share(task.part / row_parts % plan_.column_parts, plan_.column_parts);
+    const Range panels = Range{0, plan_.panels}.Share(task.part / row_parts % plan_.column_parts,
+                                                      plan_.column_parts);
     const Range segments = Range{0, Index(plan_.phase.starts.size())}.Share(
         row_part / plan_.depth_parts, plan_.segment_parts);
-    const Range bands = Range{0, CeilDiv(plan_.depth, 6)}.Share(row_part % plan_.depth_parts, plan_.depth_parts);
+    const Range bands =
+        Range{0, CeilDiv(plan_.depth, 6)}.Share(row_part % plan_.depth_parts, plan_.depth_parts);
     const Range depth = {6 * bands.first, min(6 * bands.end, plan_.depth)};
     const bool finds_dbias = task.dbias && row_part == 0;
 
@@ -104,16 +105,17 @@ class WgradWorker {
     const Range run = Range{0, plan_.blocks.count()}.Share(task.run, plan_.split.runs);
     for (Index n = run.first; n < run.end; ++n) {
       const Range block = plan_.blocks[n];
-      const float* const* const table = windows_.List(plan_.phase, block, first_image, group, depth);
+      const float* const* const table =
+          windows_.List(plan_.phase, block, first_image, group, depth);
       for_each_panel([&](Range channels, Index pitch, float* c) {
         const float* const dz = Pack(first_image * TargetPixels(p_), block, channels, pitch);
         const bool is_last = channels.end == group * outputs + min(panels.end * uk_.panel, outputs);
-        RowsAhead ahead =
-            Ahead(first_image * TargetPixels(p_) + (is_last ? block.end : block.first), block.size(),
-                  is_last ? group * outputs + panels.first * uk_.panel : channels.end, rows);
+        RowsAhead ahead = Ahead(
+            first_image * TargetPixels(p_) + (is_last ? block.end : block.first), block.size(),
+            is_last ? group * outputs + panels.first * uk_.panel : channels.end, rows);
         for (Index s = segments.first; s < segments.end; ++s, c += depth.size() * pitch) {
-          uk_.wgrad({table + s * block.size(), depth.first, block.size(), dz, c, depth.size(), pitch,
-                     n > run.first, &ahead});
+          uk_.wgrad({table + s * block.size(), depth.first, block.size(), dz, c, depth.size(),
+                     pitch, n > run.first, &ahead});
         }
         if (!finds_dbias) return;
         n == run.first ? Zero(c, 2 * pitch) : Zero(c + pitch, pitch);
@@ -139,8 +141,8 @@ class WgradWorker {
     if (p_.channels_first) return {};
     const Input& dy = plan_.back.source;
     const Index bytes = Bytes(dy.type), step = TargetChannels(p_) * bytes;
-    return {reinterpret_cast<std::uintptr_t>(dy.data) + first_pixel * step + channel * bytes, pixels,
-            min(uk_.panel * bytes, step), step, CeilDiv(pixels, rows / 12 + 1)};
+    return {reinterpret_cast<std::uintptr_t>(dy.data) + first_pixel * step + channel * bytes,
+            pixels, min(uk_.panel * bytes, step), step, CeilDiv(pixels, rows / 12 + 1)};
   }
 
   const float* Pack(Index first_pixel, Range block, Range channels, Index pitch) {
@@ -157,7 +159,8 @@ class WgradWorker {
       const Index pixel = first_pixel + block.first + done;
       const Index at = (pixel / pixels * all + channels.first) * pixels + pixel % pixels;
       count = min(block.size() - done, pixels - pixel % pixels);
-      transposer_->Read(plan_.back.source, {at, channels.size(), count, pixels}, panel + done * pitch, pitch);
+      transposer_->Read(plan_.back.source, {at, channels.size(), count, pixels},
+                        panel + done * pitch, pitch);
     }
     return panel;
   }
@@ -166,7 +169,8 @@ class WgradWorker {
   void ZeroUnread(float* dw, Range channels) const {
     Index row = 0;
     const auto up_to = [&](Index end) {
-      for (; row < end; ++row) Zero(dw + row * TargetChannels(p_) + channels.first, channels.size());
+      for (; row < end; ++row)
+        Zero(dw + row * TargetChannels(p_) + channels.first, channels.size());
     };
     for (const Index start : plan_.phase.starts) up_to(start), row += plan_.depth;
     up_to(Taps(p_) * p_.source_per_group);

@@ -74,7 +74,8 @@ class Windows {
         borders_(workspace.Next()) {}
 
   // Returns the table, [segment][target of the block]. Only the `wanted` part of a segment is read.
-  const float* const* List(const Phase& phase, Range block, Index first_image, Index group, Range wanted) {
+  const float* const* List(const Phase& phase, Range block, Index first_image, Index group,
+                           Range wanted) {
     const Index segments = phase.sources.size(), depth = phase.merged * p_.source_per_group;
     if (segments == 0) return nullptr;
     auto [images, box] = phase.grid.Bounds(block);
@@ -83,7 +84,8 @@ class Windows {
       box[i] = {box[i].first * stride + phase.sources.front()[i],
                 (box[i].end - 1) * stride + phase.sources.back()[i] + width};
     }
-    source_.Fetch({first_image + images.first, first_image + images.end}, box, group, phase.merged > 1 ? Range{0, p_.source_per_group} : wanted);
+    source_.Fetch({first_image + images.first, first_image + images.end}, box, group,
+                  phase.merged > 1 ? Range{0, p_.source_per_group} : wanted);
 
     // The zeros come first, and then a copy of each segment that is partly in the padding.
     const Axis& a = p_.axes[2];

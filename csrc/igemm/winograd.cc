@@ -109,8 +109,8 @@ class WinogradWorker {
     const float* w = static_cast<const float*>(p_.stored_weights.data) + place.at +
                      inputs.first * place.row_step;
     Index tap_step = all * place.row_step;
-    const bool is_plain =
-        !p_.channels_first && !p_.mirrors_weights && IsPlain(p_.stored_weights) && columns % uk_.lanes == 0;
+    const bool is_plain = !p_.channels_first && !p_.mirrors_weights && IsPlain(p_.stored_weights) &&
+                          columns % uk_.lanes == 0;
     if (!p_.is_prepared && !is_plain) {
       Index starts[9];
       for (Index tap = 0; tap < 9; ++tap) starts[tap] = tap * all;

@@ -11,7 +11,7 @@ namespace jk {
 namespace {
 
 constexpr Index kChunk = 16;  // inputs
-constexpr Index kBlockTiles = 48, kSliceChunks = 16, kTilesPerRun = 96, kMaxRuns = 16;
+constexpr Index kBlockTiles = 48, kSliceChunks = 16, kTilesPerRun = 96;
 
 // dy as the source of a layer that has no window.
 Problem OfDy(Problem p) {
@@ -39,18 +39,18 @@ struct WinogradWgradPlan {
         chunks(CeilDiv(p.source_per_group, kChunk)),
         panels(CeilDiv(p.target_per_group, uk.panel)),
         threads(UsefulThreads(pool, Work(back) / 3)),
-        blocks(TileGrid(p), CeilDiv(tiles, kBlockTiles), Tiles::IsStaged(p, uk) || Tiles::IsStaged(dy, uk)),
+        blocks(TileGrid(p), CeilDiv(tiles, kBlockTiles),
+               Tiles::IsStaged(p, uk) || Tiles::IsStaged(dy, uk)),
         sums(back, Divide()),
         tasks(sums.tasks()) {}
 
  private:
   Split Divide() {
-    const Index most = min({tiles / kTilesPerRun, blocks.count(),
-                            (kMaxPartialFloats / 8) / (p.weight_batch * Weights(p))});
-    split.runs = 1, chunk_parts = CeilDiv(chunks, kSliceChunks);
-    while (2 * split.runs <= min(most, kMaxRuns)) split.runs *= 2;
+    split.runs = FewRuns(p, min(tiles / kTilesPerRun, blocks.count()));
+    chunk_parts = CeilDiv(chunks, kSliceChunks);
     const Index others = p.weight_batch * p.groups * split.runs;
-    for (Index count; (count = others * chunk_parts * panel_parts) < 4 * threads && count % threads;) {
+    for (Index count;
+         (count = others * chunk_parts * panel_parts) < 4 * threads && count % threads;) {
       const bool cuts_inputs = chunk_parts < chunks, cuts_outputs = panel_parts < panels;
       if (!cuts_inputs && !cuts_outputs) break;
       const bool is_tall = p.source_per_group / chunk_parts >= p.target_per_group / panel_parts;
@@ -131,8 +131,8 @@ class WinogradWgradWorker {
                    panel + i * plane, sums_ + i * sum_plane, inputs.size(), pitch, false});
       }
       if (!uk_.winograd_taps({sums_, sum_plane, pitch, inputs.size(), outputs.size(),
-                              task_.dw + inputs.first * all + channel, p_.source_per_group * all, all,
-                              accumulates})) {
+                              task_.dw + inputs.first * all + channel, p_.source_per_group * all,
+                              all, accumulates})) {
         plan_.is_spoilt = true;
       }
     }

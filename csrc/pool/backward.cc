@@ -22,7 +22,8 @@ struct BackwardPlan {
   BackwardPlan(const Problem& p, const Microkernels& uk, const Pool& pool)
       : p(p), uk(uk), threads(UsefulThreads(pool, Work(p))) {
     for (int i = 0; i < 3; ++i) axes[i] = Transposed(p.axes[i]);
-    while (outer < 2 && axes[outer].source == 1 && axes[outer].target == 1 && !axes[outer].pad) ++outer;
+    while (outer < 2 && axes[outer].source == 1 && axes[outer].target == 1 && !axes[outer].pad)
+      ++outer;
     const Axis& a = axes[outer];
     step = TargetPixels(p) / a.source * p.groups;
     band = RoundUp(max({kBandFloats / step, 8 * (Extent(a) - a.stride), Index{1}}), a.stride);
@@ -46,7 +47,8 @@ class BackwardWorker {
     Zero(sums, held.size() * step + plan_.uk.lanes);
 
     const Index rows = SourcePixels(p_) / w.target, per_step = rows / a.target;
-    const Range own = plan_.outer == 2 ? Range{0, 1} : Range{met.first * per_step, met.end * per_step};
+    const Range own =
+        plan_.outer == 2 ? Range{0, 1} : Range{met.first * per_step, met.end * per_step};
     const Input* const x = p_.kernel == Kernel::kMaxPool ? &p_.forward_input : nullptr;
     for (Index row = image * rows + own.first; row < image * rows + own.end; ++row) {
       const Range targets = plan_.outer == 2 ? met : Range{0, w.target};

@@ -7,8 +7,9 @@
 
 namespace jk {
 
-// Calls use(targets) for adjacent targets of a row of y whose windows are cut alike, with `taps` set
-// to the first one's. Rows are counted through the batch. A tap in the padding is -1 or left out.
+// Calls use(targets) for adjacent targets of a row of y whose windows are cut alike, with `taps`
+// set to the first one's. Rows are counted through the batch. A tap in the padding is -1 or left
+// out.
 template <class Use>
 void ForEachWindow(const Axis (&axes)[3], Index channels, Index row, Range targets,
                    bool lists_padding, std::vector<Index>& taps, Use use) {

@@ -118,8 +118,8 @@ inline Axis Transposed(const Axis& a) {
 
 // Of a backward pass: the forward pass's shape, with x as its source and no other array.
 inline Problem ForwardOf(const Problem& back) {
-  Problem p = {back.kernel, false, back.channels_first, back.weight_batch, back.batch, back.groups,
-               back.target_per_group, back.source_per_group};
+  Problem p = {back.kernel, false,       back.channels_first,   back.weight_batch,
+               back.batch,  back.groups, back.target_per_group, back.source_per_group};
   for (int i = 0; i < 3; ++i) p.axes[i] = Transposed(back.axes[i]);
   p.source = back.forward_input;
   return p;

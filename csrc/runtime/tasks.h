@@ -54,6 +54,15 @@ inline Split WithRuns(const Problem& p, Index parts, Index most) {
   return {parts, max<Index>(min(CeilDiv(WantedTasks(p), parts), most), 1)};
 }
 
+// For a kernel that cuts dw itself: a few runs, up to `most`, and a power of two so that threads
+// share them evenly.
+inline Index FewRuns(const Problem& p, Index most) {
+  most = min({most, Index{16}, (kMaxPartialFloats / 8) / (p.weight_batch * Weights(p))});
+  Index runs = 1;
+  while (2 * runs <= most) runs *= 2;
+  return runs;
+}
+
 struct Task {
   Index weight_index, part, run;
   float *dw, *dbias;  // of this weight index and run; the task overwrites its part of them
@@ -114,7 +123,8 @@ class PartialSums {
   Index tasks() const { return p_.weight_batch * split_.parts * split_.runs; }
 
   Task operator[](Index number) const {
-    const Index run = number % split_.runs, rest = number / split_.runs, index = rest / split_.parts;
+    const Index run = number % split_.runs, rest = number / split_.runs,
+                index = rest / split_.parts;
     float* const dw = run ? copies_ + (run - 1) * copy_ : p_.dw;
     float* const dbias = run ? dw + p_.weight_batch * weights_ : p_.dbias;
     return {index, rest % split_.parts, run, p_.dw ? dw + index * weights_ : nullptr,
@@ -129,7 +139,8 @@ class PartialSums {
       const Index useful = min({threads, chunks, count * split_.runs >> 16});
       ParallelFor(pool, useful, chunks, [&](Index chunk, Index) {
         const Range own = Range{0, count}.Part(chunk, kChunk);
-        uk.add(copies_ + first + own.first, copy_, total, {own.first, split_.runs - 1, own.size(), 0});
+        uk.add(copies_ + first + own.first, copy_, total,
+               {own.first, split_.runs - 1, own.size(), 0});
       });
     };
     add(0, p_.dw, p_.weight_batch * weights_);

@@ -175,6 +175,11 @@ class Epilogue:
                 return index
         return len(self.steps)
 
+    def matching_one_affine(self) -> int:
+        """As `matching`: a scale and its shift, or a bias; then a residual and a nonlinearity."""
+        last = ("residual", "activation", "clamp")
+        return max(self.matching((*own, *last)) for own in (["scale", "shift"], ["bias"]))
+
     def affines(self) -> list[tuple[str, str | None]]:
         """The operand of each scale, with that of the bias just after it if there is one."""
         names = [s.operand if isinstance(s, Binary) else "" for s in self.steps]

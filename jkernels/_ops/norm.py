@@ -73,8 +73,7 @@ class Norm(Moments):
         return {"y": x * self._by_channel(lax.rsqrt(self._mean(jnp.square(x)) + self.epsilon))}
 
     def backward_steps(self) -> int:
-        last = ("residual", "activation", "clamp")
-        count = max(self.epilogue.matching((*own, *last)) for own in (["scale", "shift"], ["bias"]))
+        count = self.epilogue.matching_one_affine()
         return count - self.epilogue.split(count)[0].nonlinearity.clamp.splits_ties
 
     def keeping_operands(self) -> Self:

@@ -153,10 +153,6 @@ def _statistic(known: Formulas, var: Any) -> int | None:
     terms, masks = known.known[var]
     if var.aval.weak_type or {*masks.values()} != {formulas.mask([(var.aval.size, True)])}:
         return None
-    return (
-        0
-        if formulas.are_equal(terms, {term(MEAN): 1})
-        else 1
-        if formulas.is_variance(terms)
-        else None
-    )
+    if formulas.is_variance(terms):
+        return 1
+    return 0 if formulas.are_equal(terms, {term(MEAN): 1}) else None

@@ -187,6 +187,7 @@ TRANSFORMS = {
 def test_transforms(name):
     transform = TRANSFORMS[name]
     expected = jax.jit(transform(basic))(P, X)
+    assert any(key[0] == "normalisation" for key in calls(transform(jk.accelerate(basic))))
     for own in transform(jk.accelerate(basic)), jk.accelerate(transform(basic)):
         assert_trees_close(jax.jit(own)(P, X), expected)
 

@@ -48,8 +48,7 @@ class Norm(Moments):
     name = "norm"
 
     def fused_steps(self, epilogue: Epilogue) -> int:
-        last = ("residual", "activation", "clamp")
-        return max(epilogue.matching((*own, *last)) for own in (["scale", "shift"], ["bias"]))
+        return epilogue.matching_one_affine()
 
     def geometry(self, problem: Problem[Any]) -> Geometry:
         op = problem.op
