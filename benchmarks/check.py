@@ -15,6 +15,7 @@ DISTINCT = 3
 
 # The largest error allowed, relative to the largest element. Peers may round more than once.
 TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+ALL_TOLERANCES = TOLERANCES | {"float64": 1e-12}
 
 
 class Work(NamedTuple):
@@ -38,19 +39,25 @@ class Work(NamedTuple):
             expected["dx"] /= copies
         if step == "backward":
             del expected["y"]
-        return cls(layer, step, trial, {name: a.astype("f") for name, a in expected.items()})
+        wide = "d" if dtype == "float64" else "f"
+        return cls(layer, step, trial, {name: a.astype(wide) for name, a in expected.items()})
 
     def arrays(self, channels_first: bool = False) -> dict[str, np.ndarray]:
-        return {n: self._whole(n, a, channels_first) for n, a in self.trial.arrays.items()}
+        return {n: self.whole(n, a, channels_first) for n, a in self.trial.arrays.items()}
 
     def check(self, results: Sequence[Any], channels_first: bool = False) -> None:
-        for (name, expected), actual in zip(self.expected.items(), results, strict=True):
-            expected = self._whole(name, expected, channels_first)
-            error = np.abs(np.asarray(actual, np.float32) - expected).max() / np.abs(expected).max()
-            if actual.shape != expected.shape or not error <= TOLERANCES[self.trial.dtype]:
+        self.check_named(dict(zip(self.expected, results, strict=True)), channels_first)
+
+    def check_named(self, results: dict[str, Any], channels_first: bool) -> None:
+        for name, actual in results.items():
+            expected = self.whole(name, self.expected[name], channels_first)
+            error = (
+                np.abs(np.asarray(actual, expected.dtype) - expected).max() / np.abs(expected).max()
+            )
+            if actual.shape != expected.shape or not error <= ALL_TOLERANCES[self.trial.dtype]:
                 raise ArithmeticError(f"{name} is wrong, by {error:.1e} of its largest element")
 
-    def _whole(self, name: str, array: np.ndarray, channels_first: bool) -> np.ndarray:
+    def whole(self, name: str, array: np.ndarray, channels_first: bool) -> np.ndarray:
         if name in ("w", "dw"):
             return np.moveaxis(array, (-1, -2), (0, 1)) if channels_first else array
         if name == "bias":

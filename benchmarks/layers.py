@@ -39,7 +39,7 @@ PASSES = ("forward", "fused", "backward", "training")
 
 _NOTATION = re.compile(
     r"(L\d+|\d+(?:x\d+){0,2})(?:/(\d+)(?=/)|:(\d+)>(\d+))"
-    r"(?:/(\d+)(?:s(\d+))?(?:d(\d+))?(c)?(?(4)(?:g(\d+))?))?(?:@(\d+))?",
+    r"(?:/(\d+(?:x\d+){0,2})(?:s(\d+))?(?:d(\d+))?([cv]?t?)(?(4)(?:g(\d+))?))?(?:@(\d+))?",
     re.IGNORECASE,
 )
 
@@ -50,23 +50,31 @@ class Layer:
     batch: int
     sizes: tuple[int, ...]
     channels: int
-    taps: int
+    kernel: tuple[int, ...]
     stride: int
     dilation: int
     causal: bool
+    valid: bool  # whether it has no padding
+    transposed: bool
     outputs: int | None = None  # the channels of y, unless the layer is depthwise
     groups: int = 1  # likewise
 
     @property
     def op(self) -> str:
+        if self.transposed:
+            return "conv_transpose"
         if not self.outputs:
             return "depthwise_conv"
-        return "pointwise_conv" if self.taps == self.stride == self.groups == 1 else "conv"
+        return "pointwise_conv" if max(*self.kernel, self.stride, self.groups) == 1 else "conv"
+
+    @property
+    def all_groups(self) -> int:
+        return self.groups if self.outputs else self.channels
 
     @property
     def w_shape(self) -> tuple[int, ...]:
-        inputs = self.channels // self.groups if self.outputs else 1
-        return *[self.taps] * self.rank, inputs, self.outputs or self.channels
+        inputs, outputs = (self.channels, self.outputs or self.channels)[:: 1 - 2 * self.transposed]
+        return *self.kernel, inputs // self.all_groups, outputs
 
     def shapes(self, layout: str | None) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Of x and w."""
@@ -80,39 +88,47 @@ class Layer:
         return len(self.sizes)
 
     @property
-    def reach(self) -> int:
-        return (self.taps - 1) * self.dilation
+    def reaches(self) -> list[int]:
+        return [(taps - 1) * self.dilation for taps in self.kernel]
 
     @property
-    def padding(self) -> tuple[int, int]:
-        return (self.reach, 0) if self.causal else (self.reach // 2, self.reach // 2)
+    def padding(self) -> list[tuple[int, int]]:
+        if self.causal:
+            return [(reach, 0) for reach in self.reaches]
+        spare = (self.stride - 1) * self.transposed
+        halves = (0 if self.valid else max(reach - spare, 0) // 2 for reach in self.reaches)
+        return [(half, half) for half in halves]
 
     @property
     def out_sizes(self) -> tuple[int, ...]:
-        spare = sum(self.padding) - self.reach - 1
-        return tuple((size + spare) // self.stride + 1 for size in self.sizes)
+        lost = [reach - sum(pad) for reach, pad in zip(self.reaches, self.padding, strict=True)]
+        pairs = zip(self.sizes, lost, strict=True)
+        if self.transposed:
+            return tuple((size - 1) * self.stride + 1 + more for size, more in pairs)
+        return tuple((size - 1 - less) // self.stride + 1 for size, less in pairs)
 
     @property
     def options(self) -> dict[str, Any]:
-        padding = [self.padding] * self.rank
-        geometry = {"stride": self.stride, "padding": padding, "dilation": self.dilation}
-        options = {"depthwise_conv": geometry, "conv": geometry | {"groups": self.groups}}
-        return options.get(self.op, {})
+        geometry = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        options = {"depthwise_conv": geometry, "pointwise_conv": {}}
+        return options.get(self.op, geometry | {"groups": self.all_groups})
 
     def cost(self, step: str, itemsize: int) -> tuple[int, int]:
         """The floating-point operations that touch real data, and the fewest bytes moved."""
-        products = 1
-        for size, count in zip(self.sizes, self.out_sizes, strict=True):
-            reads = np.add.outer(
-                np.arange(count) * self.stride, np.arange(self.taps) * self.dilation
-            )
-            products *= int(((reads >= self.padding[0]) & (reads < size + self.padding[0])).sum())
-        inputs, outputs = self.w_shape[-2:]
-        x, y = math.prod(self.sizes) * self.channels, math.prod(self.out_sizes) * outputs
+        products = math.prod(self.w_shape[-2:])
+        sizes, counts = (self.sizes, self.out_sizes)[:: 1 - 2 * self.transposed]
+        for size, count, taps, (low, _) in zip(
+            sizes, counts, self.kernel, self.padding, strict=True
+        ):
+            starts = np.arange(taps) * self.dilation - low
+            first, end = (np.clip(-((starts - at) // self.stride), 0, count) for at in (0, size))
+            products *= int((end - first).sum())
+        x = math.prod(self.sizes) * self.channels
+        y = math.prod(self.out_sizes) * (self.outputs or self.channels)
         sums, elements = {"backward": (2, 2 * x + y), "training": (3, 3 * x + 2 * y)}.get(
             step, (1, x + y)
         )
-        return 2 * sums * products * self.batch * inputs * outputs, elements * self.batch * itemsize
+        return 2 * sums * products * self.batch, elements * self.batch * itemsize
 
 
 def parse(word: str, batches: list[int]) -> list[Layer]:
@@ -125,12 +141,19 @@ def parse(word: str, batches: list[int]) -> list[Layer]:
             f"{word!r} is neither a layer such as 56/144/3s2, 56:24>144 or 56:64>64/3g8, "
             f"nor one of {list(SUITES)}"
         )
-    space, channels, inputs, outputs, taps, stride, dilation, causal, groups, batch = match.groups()
+    space, channels, inputs, outputs, taps, stride, dilation, marks, groups, batch = match.groups()
     if groups and (int(inputs) % int(groups) or int(outputs) % int(groups)):
         raise ValueError(f"the groups of {word!r} do not divide its channels")
-    sizes = tuple(map(int, re.findall(r"\d+", space))) * (2 if space.isdigit() else 1)
-    geometry = (int(number or 1) for number in (taps, stride, dilation))
-    rest: Any = (sizes, int(channels or inputs), *geometry, bool(causal))
+    sizes, kernel = (tuple(map(int, re.findall(r"\d+", text))) for text in (space, taps or "1"))
+    sizes *= 2 if space.isdigit() else 1
+    kernel *= len(sizes) if len(kernel) == 1 else 1
+    if len(kernel) != len(sizes):
+        raise ValueError(f"the kernel of {word!r} must have one size, or one for each axis")
+    rest: Any = (sizes, int(channels or inputs), kernel, int(stride or 1), int(dilation or 1))
+    rest += tuple(mark in (marks or "").lower() for mark in "cvt")
     rest += (int(outputs), int(groups or 1)) if outputs else ()
     name, batches = word.split("@")[0], [int(batch)] if batch else batches
-    return [Layer(name, n, *rest) for n in batches]
+    found = [Layer(name, n, *rest) for n in batches]
+    if min(found[0].out_sizes) < 1:
+        raise ValueError(f"{word!r} has no output")
+    return found

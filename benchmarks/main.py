@@ -1,8 +1,9 @@
-"""Validates and times layers beside their peers. For whole networks, see `models --help`."""
+"""Validates and times layers beside their peers. See also `models`, `sweep` and `signals`."""
 
 import argparse
 import functools
 import importlib.util
+import math
 import statistics
 import sys
 from collections.abc import Iterator
@@ -146,7 +147,7 @@ class Bench:
     def race(self, work: check.Work) -> dict[str, float]:
         """A CPU's speed drifts, so there the contenders take turns, and each keeps its median."""
         layer, times = work.layer, dict[str, list[float]]()
-        has_slices = not layer.outputs and layer.taps**layer.rank <= MAX_SLICES
+        has_slices = layer.op == "depthwise_conv" and math.prod(layer.kernel) <= MAX_SLICES
         names = [name for name in self.contenders if has_slices or name != "slices"]
         for _ in range(3 if self.on_cpu else 1):
             for name in names:

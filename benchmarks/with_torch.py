@@ -28,7 +28,8 @@ def describe() -> dict[str, str]:
 
 
 def measure(device: str, work: Work, budget: float) -> float | None:
-    if work.trial.options.get("activation", "relu") not in _ACTIVATIONS:
+    is_cropped = work.layer.causal and work.layer.transposed  # PyTorch crops both ends.
+    if is_cropped or work.trial.options.get("activation", "relu") not in _ACTIVATIONS:
         return None
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = False
@@ -38,7 +39,7 @@ def measure(device: str, work: Work, budget: float) -> float | None:
 def _measure(device: str, work: Work, budget: float, channels_last: bool) -> float:
     layer, dtype = work.layer, getattr(torch, work.trial.dtype)
     arrays = {
-        n: torch.from_numpy(a.astype("f")).to(device, dtype) for n, a in work.arrays(True).items()
+        n: torch.from_numpy(a.astype("d")).to(device, dtype) for n, a in work.arrays(True).items()
     }
 
     def tensor(found: Any) -> Any:
@@ -48,28 +49,26 @@ def _measure(device: str, work: Work, budget: float, channels_last: bool) -> flo
         return found.contiguous(memory_format=last if channels_last else torch.contiguous_format)
 
     x, w, dy = (tensor(arrays[name]) for name in ("x", "w", "dy"))
-    bias, padding = arrays.get("bias"), [layer.padding[0]] * layer.rank
+    bias, padding = arrays.get("bias"), [low for low, _ in layer.padding]
     if layer.rank == 1:
         padding.insert(0, 0)
     axes, (*_, width) = len(padding), layer.out_sizes
-    geometry = ([layer.stride] * axes, padding, [layer.dilation] * axes)
-    convolve = functional.conv3d if layer.rank == 3 else functional.conv2d
-    groups, activate = (
-        layer.channels // layer.w_shape[-2],
-        _ACTIVATIONS[work.trial.options.get("activation", "relu")],
-    )
+    steps = [layer.stride] * axes, padding, [layer.dilation] * axes
+    geometry = *steps, layer.transposed, [0] * axes, layer.all_groups
+    activate = _ACTIVATIONS[work.trial.options.get("activation", "relu")]
     if layer.causal:  # PyTorch pads both ends, and the surplus outputs are dropped.
-        surplus = convolve(x, w, None, *geometry, groups).shape[-1] - width
+        surplus = torch.convolution(x, w, None, *geometry).shape[-1] - width
         dy = functional.pad(dy, (0, surplus))
 
     def forward(bias: Any = None) -> Any:
-        y = convolve(x, w, bias, *geometry, groups)
+        y = torch.convolution(x, w, bias, *geometry)
         return y[..., :width] if layer.causal else y
 
     def backward() -> Any:
         """What autograd would call, without autograd's overhead."""
-        rest = (False, [0] * axes, groups, [True, True, False])
-        return torch.ops.aten.convolution_backward(dy, x, w, None, *geometry, *rest)[:2]
+        return torch.ops.aten.convolution_backward(dy, x, w, None, *geometry, [True, True, False])[
+            :2
+        ]
 
     run: Callable[[], Any] = {
         "forward": lambda: (forward(),),
@@ -78,7 +77,7 @@ def _measure(device: str, work: Work, budget: float, channels_last: bool) -> flo
         "training": lambda: (forward(), *backward()),
     }[work.step]
     with torch.inference_mode():
-        results = [(t.squeeze(2) if layer.rank == 1 else t).float().cpu().numpy() for t in run()]
+        results = [(t.squeeze(2) if layer.rank == 1 else t).double().cpu().numpy() for t in run()]
         work.check(results, channels_first=True)
         return median_seconds(run, budget) if device == "cpu" else _kernel_seconds(run)
 

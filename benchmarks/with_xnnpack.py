@@ -26,9 +26,11 @@ def measure(work: Work, budget: float) -> float | None:
     layer, is_fused = work.layer, work.trial.options.get("activation") in _ACTIVATIONS
     if not (work.step == "forward" or is_fused) or work.trial.dtype != "float32" or layer.rank > 2:
         return None
+    if layer.transposed:
+        return None
     # Padding that LiteRT cannot express is added to x, and is not timed.
-    is_same = layer.stride == 1 and not layer.causal and layer.padding[0] * 2 == layer.reach
-    padding = [(0, 0) if is_same else layer.padding] * layer.rank
+    is_same = layer.stride == 1 and layer.padding == [(n / 2, n / 2) for n in layer.reaches]
+    padding = [(0, 0)] * layer.rank if is_same else [*layer.padding]
     x = np.pad(work.arrays()["x"], [(0, 0), *padding, (0, 0)])
     x = x[:, :, None] if layer.rank == 1 else x  # XNNPACK shares out the rows among its threads.
     model, times = _model(work, x.shape, is_same, is_fused), []

@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import check, layers, operators, with_jax
+from benchmarks import check, layers, operators, signals, with_jax
 from benchmarks.models.job import Job, Outcome
 from benchmarks.models.main import measure
+from benchmarks.sweep import cases, fit
+from jkernels._backends.xla import LAX
 
 pytestmark = pytest.mark.host
 
@@ -44,6 +46,31 @@ def test_each_contender_passes_the_check(contender, name, layout):
     for step in ("fused", "backward"):
         work = check.Work.of(*layers.parse(name, [4]), step, "float32", "gelu")
         assert with_jax.measure(contender, work, 0.001, layout=layout) > 0
+
+
+def test_the_sweep_times_every_candidate_and_its_file_refits_the_model(tmp_path):
+    arguments = "9:4>6/3s2t@2,FIRST --no-torch --seconds 0.001 --output"
+    done = run(*arguments.split(), tmp_path, module="benchmarks.sweep")
+    assert done.returncode == 0, done.stderr
+    forward, backward = json.loads((tmp_path / "sweep.json").read_text())["rows"]
+    assert [*forward["seconds"]] == ["jkernels", "lax"]
+    assert [call["results"] for call in backward["calls"]] == [["y"], ["dw"]]
+    assert {"fir", "igemm", "gemm", LAX.name} < forward["calls"][0]["seconds"].keys()
+    calls = fit.calls(tmp_path / "sweep.json")
+    rates = fit.fit(calls)
+    assert max(fit.regret(call, rates) for call in calls) < 1.2
+
+
+def test_the_sweep_draws_the_same_layers_from_a_seed_and_can_name_them():
+    drawn = cases.draw(7, 30)
+    assert drawn == cases.draw(7, 30) != cases.draw(8, 30)
+    assert [str(cases.parse(str(case))[0]) for case in drawn] == [*map(str, drawn)]
+
+
+@pytest.mark.parametrize("name", ["convolve2d 3x3", "decimate 401/16", "256 filters 1x1"])
+def test_a_filter_agrees_with_scipy(name):
+    seconds = signals.measure(signals.FILTERS[name], "float32", 0.001, ["scipy"])
+    assert seconds.keys() == {"jkernels", "scipy"}
 
 
 def test_constant_weights_are_no_arguments():

@@ -1,7 +1,5 @@
 #include "ffi/call.h"
 
-#include <sys/mman.h>
-
 #include <initializer_list>
 
 #include "runtime/isa.h"
@@ -14,6 +12,7 @@ namespace {
 // With these, no offset overflows.
 constexpr Index kMaxStep = 1 << 20, kMaxSize = Index{1} << 40;
 constexpr Index kMaxNchwStride = 8, kMaxFlatWidth = 2048, kMaxWindow = 1 << 13;
+constexpr Index kMaxFirPlanes = 1 << 12, kMaxFftTaps = 1 << 20;
 
 bool Between(Index value, Index low, Index high) { return low <= value && value <= high; }
 
@@ -28,13 +27,15 @@ Index Count(std::initializer_list<Index> shape) {
 
 struct NamedKernel {
   std::string_view name;
-  void (*run)(const Problem&, const Microkernels&, const Pool&);
+  KernelFunction run;
 };
 
 // In the order of Kernel.
 constexpr NamedKernel kKernels[] = {{"dwconv_nhwc", RunDwconvNhwc},
                                     {"dwconv_nchw", RunDwconvNchw},
                                     {"dwconv_nchw_flat", RunDwconvNchwFlat},
+                                    {"fir", RunFir},
+                                    {"fft", RunFft},
                                     {"gemm", RunGemm},
                                     {"igemm", RunIgemm},
                                     {"winograd", RunWinograd},
@@ -61,7 +62,7 @@ int FindActivation(std::string_view name) {
 
 bool ReadShape(const Description& d, bool backward, Problem& p) {
   p.backward = backward, p.channels_first = d.channels_first;
-  p.mirrors_weights = d.mirrors_weights;
+  p.mirrors_weights = d.mirrors_weights, p.planar_weights = d.channels_first;
   p.weight_batch = d.weight_batch, p.batch = d.batch, p.groups = d.groups;
   p.source_per_group = backward ? d.out_per_group : d.in_per_group;
   p.target_per_group = backward ? d.in_per_group : d.out_per_group;
@@ -107,9 +108,25 @@ bool IsPoolSupported(const Call& c, const Problem& p) {
          p.target_per_group == 1 && !c.bias.count && !c.scale.count;
 }
 
+// In float64, every array is of that type, and there is no epilogue.
+bool AreDoublesSupported(const Call& c, const Problem& p) {
+  const bool is_wide = c.source.type == Type::kF64;
+  for (const Buffer* b : {&c.weights, &c.target, &c.forward_input, &c.dw}) {
+    if (b->count && (b->type == Type::kF64) != is_wide) return false;
+  }
+  for (const Buffer* b :
+       {&c.bias, &c.scale, &c.shift, &c.gate, &c.residual, &c.derivative, &c.saved, &c.dbias}) {
+    if (b->count && (is_wide || b->type == Type::kF64)) return false;
+  }
+  const EpilogueDescription& e = c.description.epilogue;
+  const bool has_steps = e.activation != "identity" || HasBound({e.low, e.high});
+  return !is_wide || (!has_steps && (p.kernel == Kernel::kFir || p.kernel == Kernel::kFft));
+}
+
 bool IsSupported(const Call& call, const Problem& p) {
+  if (!AreDoublesSupported(call, p)) return false;
   if (call.gate.count && (p.kernel != Kernel::kIgemm || p.channels_first)) return false;
-  if (p.mirrors_weights && (!Packs(p) || !p.backward || p.channels_first)) return false;
+  if (p.mirrors_weights && (!Packs(p) || !p.backward)) return false;
   if (p.kernel >= Kernel::kMoments) return IsNormSupported(call, p);
   if (p.backward && (call.bias.count || call.scale.count || call.residual.count)) return false;
   if (!HasWeights(p)) return IsPoolSupported(call, p);
@@ -136,14 +153,21 @@ bool IsSupported(const Call& call, const Problem& p) {
            Between(w_axis.pad, 1, 3) && w_axis.taps == 2 * w_axis.pad + 1 &&
            w_axis.source == w_axis.target && w_axis.source <= kMaxFlatWidth;
   }
-  if (p.kernel == Kernel::kGemm) {
-    const auto span = [&](int i) {
-      return max(Extent(p.axes[i]), p.axes[i].stride * p.axes[i].input_dilation);
+  const auto step = [&](int i) { return p.axes[i].stride * p.axes[i].input_dilation; };
+  if (p.kernel == Kernel::kFir)
+    return Between(Count({step(0), step(1), step(2)}), 1, kMaxFirPlanes);
+  if (p.kernel == Kernel::kFft) {
+    const auto is_unit = [](const Axis& a) {
+      return max({a.source, a.target, a.taps}) == 1 && a.pad == 0;
     };
+    return is_unit(p.axes[0]) && is_unit(p.axes[1]) && step(2) * w_axis.dilation == 1 &&
+           w_axis.taps <= kMaxFftTaps && !call.dbias.count;
+  }
+  if (p.kernel == Kernel::kGemm) {
+    const auto span = [&](int i) { return max(Extent(p.axes[i]), step(i)); };
     return Between(Count({span(0), span(1), span(2)}), 1, kMaxWindow);
   }
-  return p.kernel != Kernel::kDwconvNchw ||
-         (p.channels_first && w_axis.stride * w_axis.input_dilation <= kMaxNchwStride);
+  return p.kernel != Kernel::kDwconvNchw || (p.channels_first && step(2) <= kMaxNchwStride);
 }
 
 bool BuffersFit(const Call& c, const Problem& p) {
@@ -172,7 +196,8 @@ bool BuffersFit(const Call& c, const Problem& p) {
          fits(c.residual, targets, (c.backward ? c.source : c.target).type) &&
          fits(c.dresidual, targets, c.source.type) &&
          fits(c.moments, p.weight_batch * p.batch * 2 * p.groups) && c.scale.count >= 0 &&
-         c.scale.count % biases == 0 && c.scale.count == c.shift.count && fits(c.dw, weights) &&
+         c.scale.count % biases == 0 && c.scale.count == c.shift.count &&
+         fits(c.dw, weights, c.source.type == Type::kF64 ? Type::kF64 : Type::kF32) &&
          fits(c.bias, biases, c.bias.type) && fits(c.dbias, biases) &&
          fits(c.segment_positions, tokens, Type::kS32) &&
          (c.target.count && HasWeights(p)) == !!c.weights.count + !!c.panels.count &&
@@ -185,20 +210,6 @@ bool BuffersFit(const Call& c, const Problem& p) {
 template <class T = void>
 T* Data(const Buffer& b) {
   return b.count ? static_cast<T*>(b.data) : nullptr;
-}
-
-// XLA puts a program's temporaries in one block, which the allocator maps afresh on each call.
-// Faulting that in 4 KiB at a time costs more than computing it. The advice covers each huge page
-// that the array touches, since its neighbours in the block share those at its ends.
-void AskForHugePages([[maybe_unused]] const Buffer& array) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::uintptr_t kHuge = 2 << 20;
-  const std::uintptr_t bytes = array.count * Bytes(array.type);
-  if (!array.data || bytes < kHuge / 2) return;
-  const auto start = reinterpret_cast<std::uintptr_t>(array.data);
-  const auto first = start / kHuge * kHuge, end = (start + bytes + kHuge - 1) / kHuge * kHuge;
-  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
 }
 
 }  // namespace
@@ -239,7 +250,7 @@ const char* Assign(const std::vector<Buffer>& buffers, std::size_t operands,
       return f.name == name && f.backward == call.backward && f.is_result == (i >= operands);
     });
     if (found == std::end(kFields)) return "unknown buffer";
-    if (buffers[i].type > Type::kF16 && name != "segment_positions")
+    if (buffers[i].type > Type::kF64 && name != "segment_positions")
       return "a buffer is not of floats";
     call.*found->buffer = buffers[i];
   }
@@ -275,13 +286,14 @@ Parameters::Parameters(const Call& call, Problem& p, const Microkernels& uk) {
                          : p.kernel == Kernel::kNorm ? TargetChannels(p)
                                                      : 0;
   const bool padded = vectored % uk.lanes;
-  p.weights = Widened(Packs(p) ? call.panels : call.weights, uk, false);
+  const bool is_wide = p.source.type == Type::kF64;
+  p.weights = is_wide ? nullptr : Widened(Packs(p) ? call.panels : call.weights, uk, false);
   p.bias = Widened(call.bias, uk, padded), p.gate = Widened(call.gate, uk, false);
   const Index channels = p.weight_batch * TargetChannels(p);
   p.affine = {Widened(call.scale, uk, padded), Widened(call.shift, uk, padded),
               call.scale.count / channels, channels};
   for (const Buffer* result : {&call.target, &call.derivative, &call.dresidual, &call.dw}) {
-    AskForHugePages(*result);
+    AskForHugePages(result->data, result->count * Bytes(result->type));
   }
 }
 

@@ -36,9 +36,9 @@ struct Description {
   bool channels_first;
   bool mirrors_weights;  // as in Problem
   Index weight_batch, batch, groups, in_per_group, out_per_group;
-  float epsilon;  // of a normalisation
+  float epsilon;    // of a normalisation
   bool is_centred;  // or else it divides by the root mean square
-  Index panel;    // the width of the panels, if the weights are prepared
+  Index panel;      // the width of the panels, if the weights are prepared
   AxisDescription depth, height, width;
   EpilogueDescription epilogue;
 };
@@ -47,7 +47,7 @@ struct Call {
   Description description;
   bool backward = false;
   Buffer source, weights, segment_positions, target, bias, scale, shift, residual, moments;
-  Buffer panels, gate, sums, derivative;             // forward
+  Buffer panels, gate, sums, derivative;              // forward
   Buffer saved, forward_input, dw, dbias, dresidual;  // backward
 };
 

@@ -26,12 +26,13 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jk::EpilogueDescription,
 
 XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     jk::Description, JK_FIELD(Description, kernel), JK_FIELD(Description, isa),
-    JK_FIELD(Description, buffers), JK_FIELD(Description, channels_first), JK_FIELD(Description, mirrors_weights),
-    JK_FIELD(Description, weight_batch), JK_FIELD(Description, batch),
-    JK_FIELD(Description, groups), JK_FIELD(Description, in_per_group),
-    JK_FIELD(Description, out_per_group), JK_FIELD(Description, epsilon), JK_FIELD(Description, is_centred),
-    JK_FIELD(Description, panel), JK_FIELD(Description, depth), JK_FIELD(Description, height),
-    JK_FIELD(Description, width), JK_FIELD(Description, epilogue));
+    JK_FIELD(Description, buffers), JK_FIELD(Description, channels_first),
+    JK_FIELD(Description, mirrors_weights), JK_FIELD(Description, weight_batch),
+    JK_FIELD(Description, batch), JK_FIELD(Description, groups),
+    JK_FIELD(Description, in_per_group), JK_FIELD(Description, out_per_group),
+    JK_FIELD(Description, epsilon), JK_FIELD(Description, is_centred), JK_FIELD(Description, panel),
+    JK_FIELD(Description, depth), JK_FIELD(Description, height), JK_FIELD(Description, width),
+    JK_FIELD(Description, epilogue));
 
 namespace jk {
 namespace {
@@ -44,6 +45,7 @@ Buffer Of(const ffi::AnyBuffer& buffer) {
           type == ffi::F32    ? Type::kF32
           : type == ffi::BF16 ? Type::kBF16
           : type == ffi::F16  ? Type::kF16
+          : type == ffi::F64  ? Type::kF64
           : type == ffi::S32  ? Type::kS32
                               : Type::kOther};
 }

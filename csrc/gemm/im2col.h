@@ -19,7 +19,8 @@ class Im2col {
         per_group_(per_group),
         channels_(per_group * p.groups),
         taps_(Taps(p)),
-        pitch_(Pitch(channels_first_ ? most_pixels + uk.lanes : taps_ * per_group, uk.lanes)) {}
+        pitch_(Pitch(channels_first_ ? most_pixels + uk.lanes : taps_ * per_group, uk.lanes)),
+        stretch_(channels_first_ && axes[2].stride > 2 ? kStretch + axes[2].taps + uk.lanes : 0) {}
 
   Index pitch() const { return pitch_; }
   // A stride of 2 leaves the odd elements in one more row.
@@ -36,21 +37,17 @@ class Im2col {
     });
     if (is_padded) Zero(matrix, Floats(pixels.size()));
     // A read ends in zeros, which a later piece overwrites unless they are padding.
-    const bool transposes = stride > 2 && IsPlain(x);
-    ForEachPiece(pixels, whole, transposes, [&](const Piece& p) {
+    ForEachPiece(pixels, whole, stride > 2, [&](const Piece& p) {
       const Index at = (image * channels_ + group * per_group_) * plane + p.source;
       float* const to = matrix + p.tap * pitch_ + p.pixel;
       if (stride == 1) return uk_.read(x, {at, per_group_, p.pixels, plane}, to, channel_pitch);
-      for (Index m = 0; transposes && m < per_group_; ++m) {
-        uk_.transpose(static_cast<const float*>(x.data), {at + m * plane, p.pixels, p.taps, stride},
-                      to + m * channel_pitch, pitch_);
+      for (Index m = 0; stride > 2 && m < per_group_; ++m) {
+        Transpose(x, {at + m * plane, p.pixels, p.taps, stride}, to + m * channel_pitch);
       }
       for (Index m = 0; stride == 2 && m < per_group_; ++m) {
         uk_.unzip(x, {at + m * plane, 1, 2 * p.pixels - 1, 0}, to + m * channel_pitch, 0,
                   (per_group_ - m) * channel_pitch - p.tap * pitch_);
       }
-      for (Index i = 0; stride > 2 && !transposes && i < p.pixels; ++i)
-        uk_.read(x, {at + i * stride, per_group_, 1, plane}, to + i, channel_pitch);
     });
   }
 
@@ -82,11 +79,24 @@ class Im2col {
   }
 
  private:
+  static constexpr Index kStretch = 2048;
+
   // The inputs of some adjacent taps, at some adjacent pixels of one row.
   struct Piece {
     Index pixel, pixels, tap, taps;
     Index source;  // the first pixel read, counted in the box
   };
+
+  // Each row is a pixel's taps. An x that must be converted is read a stretch at a time.
+  void Transpose(const Input& x, const Rows& r, float* to) const {
+    if (IsPlain(x)) return uk_.transpose(static_cast<const float*>(x.data), r, to, pitch_);
+    const Index most = max<Index>(kStretch / r.step, 1);
+    for (Index first = 0; first < r.rows; first += most) {
+      const Index rows = min(most, r.rows - first);
+      uk_.read(x, {r.at + first * r.step, 1, (rows - 1) * r.step + r.count, 0}, stretch_, 0);
+      uk_.transpose(stretch_, {0, rows, r.count, r.step}, to + first, pitch_);
+    }
+  }
 
   // If it `merges`, a kernel row that lies wholly in the box is one piece.
   template <class Use>
@@ -130,6 +140,7 @@ class Im2col {
   const Axis (&axes_)[3];
   const bool channels_first_;
   const Index per_group_, channels_, taps_, pitch_;
+  const Scratch stretch_;
 };
 
 }  // namespace jk

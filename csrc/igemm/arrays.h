@@ -10,7 +10,7 @@ namespace jk {
 class Source {
  public:
   static bool IsStaged(const Problem& p) {
-    return !IsPlain(p.source) || p.channels_first || p.gate;
+    return !IsPlain(p.source) || IsSourcePlanar(p) || p.gate;
   }
 
   // A vector's worth may be read past the end of a staged box.
@@ -37,7 +37,7 @@ class Source {
       ForEachContiguous(box, sizes, [&](Index pixel, Index own, Index count) {
         float* const to = stage + (image - images.first) * steps_[0] + own * pitch;
         const Rows rows = {(image * pixels + pixel) * all + first, count, own_inputs, all};
-        if (p_.channels_first) {
+        if (IsSourcePlanar(p_)) {
           if (!transposer_) transposer_.emplace(uk_);
           const Index at = (image * all + first) * pixels + pixel;
           transposer_->Read(p_.source, {at, own_inputs, count, pixels}, to, pitch);
@@ -83,19 +83,19 @@ class Target {
 
   bool is_direct() const {
     const Output& o = p_.target;
-    return o.type == Type::kF32 && !o.activation.index && !o.derivative && !p_.channels_first &&
+    return o.type == Type::kF32 && !o.activation.index && !o.derivative && !is_planar_ &&
            p_.target_per_group % uk_.lanes == 0;
   }
 
   // The clamp that is left to the microkernel.
   Clamp clamp() const {
-    return is_direct() || (p_.channels_first && IsPlain(p_.target)) ? p_.target.clamp : Clamp();
+    return is_direct() || (is_planar_ && IsPlain(p_.target)) ? p_.target.clamp : Clamp();
   }
 
   // Pixels are counted through the batch, and lie `step` apart.
   void Write(const float* from, Index pitch, Index first, Index count, Index step, Range channels) {
     const Index all = TargetChannels(p_), pixels = TargetPixels(p_);
-    if (!p_.channels_first) {
+    if (!is_planar_) {
       const Rows rows = {first * all + channels.first, count, channels.size(), step * all};
       const bool is_flat = rows.step == rows.count && pitch == all;
       return uk_.write(from, pitch, p_.target, is_flat ? Rows{rows.at, 1, count * all, 0} : rows);
@@ -114,20 +114,24 @@ class Target {
   void Scatter(const float* from, Index pitch, Index first, Index count, Index step,
                Range channels) {
     const Index pixels = TargetPixels(p_);
-    Index at = (first / pixels * TargetChannels(p_) + channels.first) * pixels + first % pixels;
-    for (Index c = 0; c < channels.size(); ++c, at += pixels) {
-      if (IsPlain(p_.target)) {
-        float* const to = static_cast<float*>(p_.target.data) + at;
-        for (Index i = 0; i < count; ++i) to[i * step] = from[i * pitch + c];
-      } else {
-        uk_.write(from + c, pitch, p_.target, {at, count, 1, step});
+    const auto scatter = [&](const auto* values, Index row_step, auto* to) {
+      to += (first / pixels * TargetChannels(p_) + channels.first) * pixels + first % pixels;
+      for (Index c = 0; c < channels.size(); ++c, to += pixels) {
+        for (Index i = 0; i < count; ++i) to[i * step] = values[i * row_step + c];
       }
-    }
+    };
+    if (IsPlain(p_.target)) return scatter(from, pitch, static_cast<float*>(p_.target.data));
+    narrow_.resize(count * channels.size());
+    uk_.write(from, pitch, {narrow_.data(), p_.target.type},
+              {0, count, channels.size(), channels.size()});
+    scatter(narrow_.data(), channels.size(), static_cast<std::uint16_t*>(p_.target.data));
   }
 
   const Problem& p_;
   const Microkernels& uk_;
+  const bool is_planar_ = IsTargetPlanar(p_);
   std::optional<Transposer> transposer_;
+  std::vector<std::uint16_t> narrow_;
 };
 
 }  // namespace jk

@@ -4,8 +4,8 @@
 // A task is a block of pixels by a slice of output channels. Its windows are read where they lie,
 // through a table of pointers, and its weights in packed panels. The multiply-add units bound it,
 // unless there are so few pixels that reading the weights does.
+#include "igemm/planar.h"
 #include "igemm/product.h"
-#include "runtime/kernels.h"
 
 namespace jk {
 namespace {
@@ -90,11 +90,14 @@ class IgemmWorker {
   std::pair<Index, Index> listed_ = {-1, -1};
 };
 
+void FindTarget(const Problem& p, const Microkernels& uk, const Pool& pool) {
+  RunWorkers<IgemmWorker>(pool, IgemmPlan(p, uk, pool));
+}
+
 }  // namespace
 
 void RunIgemm(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  if (p.dw) RunWgrad(ForDw(p), uk, pool);
-  if (p.target.data) RunWorkers<IgemmWorker>(pool, IgemmPlan(ForDx(p), uk, pool));
+  RunPacked(p, uk, pool, RunWgrad, FindTarget);
 }
 
 }  // namespace jk

@@ -46,7 +46,7 @@ class Panels {
   // The panels lie chunk.rows() rows apart.
   void Pack(const Slice& s, const Chunk& chunk, float* to) {
     const Index panel_step = chunk.rows() * uk_.panel, rows = chunk.depth.size();
-    if (p_.channels_first) return PackChannelsFirst(s, chunk, to);
+    if (p_.planar_weights) return PackChannelsFirst(s, chunk, to);
     if (p_.mirrors_weights) return PackMirrored(s, chunk, to);
     const Place place = Find(s);
     for (Index i = chunk.segments.first; i < chunk.segments.end; ++i, to += rows * uk_.panel) {
@@ -69,7 +69,7 @@ class Panels {
 
   // Fetches so many adjacent rows of each panel.
   Lookahead Ahead(const Slice& s, Index first_row, Index rows) const {
-    if (p_.channels_first && !p_.is_prepared) return {};
+    if (p_.planar_weights && !p_.is_prepared) return {};
     const auto start = reinterpret_cast<std::uintptr_t>(p_.stored_weights.data);
     const Index bytes = Bytes(p_.stored_weights.type);
     if (p_.mirrors_weights) {

@@ -63,7 +63,7 @@ class Product {
       IgemmArgs args;
       args.a_segment = rows, args.segments = chunk.segments.size();
       args.offset = chunk.depth.first, args.depth = chunk.depth.size();
-      args.c_row = c_row, args.columns = columns;
+      args.c_row = c_row, args.columns = columns, args.padding = windows_.zeros();
       args.accumulates = &chunk != &chunks_.front(),
       args.bias = p_.bias ? p_.bias + channel : nullptr;
       panels_.Supply(slice, chunk, packed, is_kept, args);
@@ -77,7 +77,7 @@ class Product {
       args.lookahead = &lookahead;
       if (is_last) {
         args.affine = FromChannel(p_.affine, channel);
-        args.clamp = is_direct ? p_.target.clamp : p_.channels_first ? target_.clamp() : Clamp();
+        args.clamp = is_direct ? p_.target.clamp : IsTargetPlanar(p_) ? target_.clamp() : Clamp();
         if (is_direct && p_.target.residual) {
           args.residual = static_cast<const float*>(p_.target.residual) + at;
         }
@@ -103,7 +103,7 @@ class Product {
   void ListChunks() {
     const Index *const starts = phase_->starts.data(), segments = phase_->starts.size();
     const Index depth = phase_->merged * p_.source_per_group, most = kChunkDepth;
-    const bool takes_all_taps = p_.channels_first && !p_.is_prepared && phase_->merged == 1;
+    const bool takes_all_taps = p_.planar_weights && !p_.is_prepared && phase_->merged == 1;
     const Index part = EvenPart(depth, takes_all_taps ? max<Index>(2 * most / Taps(p_), 16) : most);
     const Index together = takes_all_taps ? segments : part < depth ? 1 : most / depth;
     chunks_.clear(), depth_ = segments * depth, deepest_ = 0;

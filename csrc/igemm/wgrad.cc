@@ -2,8 +2,7 @@
 //
 // A task keeps a slice of dw in the second-level cache, and takes it through a run of blocks of
 // pixels. It packs a block's dy one panel at a time, with the activation's derivative, and reads x
-// through a table of pointers. The multiply-add units bound it. dw is channels-last, whatever the
-// layout.
+// through a table of pointers. The multiply-add units bound it. dw is channels-last here.
 #include "igemm/windows.h"
 #include "runtime/kernels.h"
 
@@ -138,7 +137,7 @@ class WgradWorker {
  private:
   // The next panel of dy, to be fetched while so many rows of dw are found.
   RowsAhead Ahead(Index first_pixel, Index pixels, Index channel, Index rows) const {
-    if (p_.channels_first) return {};
+    if (IsTargetPlanar(p_)) return {};
     const Input& dy = plan_.back.source;
     const Index bytes = Bytes(dy.type), step = TargetChannels(p_) * bytes;
     return {reinterpret_cast<std::uintptr_t>(dy.data) + first_pixel * step + channel * bytes,
@@ -148,7 +147,7 @@ class WgradWorker {
   const float* Pack(Index first_pixel, Range block, Range channels, Index pitch) {
     const Index all = TargetChannels(p_), pixels = TargetPixels(p_);
     float* const panel = panel_.Get(block.size() * pitch);
-    if (!p_.channels_first) {
+    if (!IsTargetPlanar(p_)) {
       const Index at = (first_pixel + block.first) * all + channels.first;
       uk_.read(plan_.back.source, {at, block.size(), channels.size(), all}, panel, pitch);
       return panel;

@@ -1,7 +1,8 @@
 // The left operand of the packed GEMM: a table of pointers to each target's segments of the source.
 //
 // A transposed layer is one GEMM for each phase of its stride, with only the taps that reach that
-// phase. So no inserted zero is multiplied, and nor is a tap that only ever reads padding.
+// phase. So no inserted zero is multiplied, and nor is a tap that only ever reads padding,
+// or that does so for a whole tile.
 #pragma once
 
 #include <utility>
@@ -12,18 +13,6 @@
 #include "igemm/panels.h"
 
 namespace jk {
-
-// With no window, an image is one row, and so is a channels-last batch with no gate.
-inline Problem Flattened(Problem p) {
-  const bool has_window = std::any_of(p.axes, p.axes + 3, [](const Axis& a) {
-    return a.taps * a.stride * a.input_dilation > 1 || a.pad != 0 || a.source != a.target;
-  });
-  if (has_window) return p;
-  const Index pixels =
-      TargetPixels(p) * (p.channels_first || p.gate ? 1 : std::exchange(p.batch, 1));
-  for (int i = 0; i < 3; ++i) p.axes[i].source = p.axes[i].target = i < 2 ? 1 : pixels;
-  return p;
-}
 
 // The targets that are `first` plus multiples of the input dilation, and their segments.
 struct Phase {
@@ -91,7 +80,7 @@ class Windows {
     const Axis& a = p_.axes[2];
     const Index copies = min(block.size(), 2 * CeilDiv(phase.merged - 1, a.stride) *
                                                (block.size() / phase.grid.sizes[2] + 2));
-    float* const zeros = borders_.Get((1 + copies * segments) * depth);
+    float* const zeros = zeros_ = borders_.Get((1 + copies * segments) * depth);
     float* copy = zeros;
     bool has_zeros = false;
     const float** const table = table_.Get<const float*>(segments * block.size());
@@ -122,10 +111,14 @@ class Windows {
     return table;
   }
 
+  // What the table has for a segment that is all padding.
+  const float* zeros() const { return zeros_; }
+
  private:
   const Problem& p_;
   Source source_;
   Reusable &table_, &borders_;
+  float* zeros_ = nullptr;
 };
 
 }  // namespace jk

@@ -5,8 +5,8 @@
 // less than reading four times as many from memory. An image in which any sum is not finite is
 // done again by the direct product, so a NaN or an infinity reaches only its own windows.
 #include "igemm/panels.h"
+#include "igemm/planar.h"
 #include "igemm/tiles.h"
-#include "runtime/kernels.h"
 
 namespace jk {
 namespace {
@@ -109,7 +109,7 @@ class WinogradWorker {
     const float* w = static_cast<const float*>(p_.stored_weights.data) + place.at +
                      inputs.first * place.row_step;
     Index tap_step = all * place.row_step;
-    const bool is_plain = !p_.channels_first && !p_.mirrors_weights && IsPlain(p_.stored_weights) &&
+    const bool is_plain = !p_.planar_weights && !p_.mirrors_weights && IsPlain(p_.stored_weights) &&
                           columns % uk_.lanes == 0;
     if (!p_.is_prepared && !is_plain) {
       Index starts[9];
@@ -211,17 +211,18 @@ class WinogradWorker {
   const float* const* rows_;
 };
 
-}  // namespace
-
-void RunWinograd(const Problem& given, const Microkernels& uk, const Pool& pool) {
-  if (given.dw) RunWinogradWgrad(ForDw(given), uk, pool);
-  if (!given.target.data) return;
-  const Problem p = ForDx(given);
+void FindTarget(const Problem& p, const Microkernels& uk, const Pool& pool) {
   const WinogradPlan plan(p, uk, pool);
   RunWorkers<WinogradWorker>(pool, plan);
   for (Index image = 0; image < p.weight_batch * p.batch; ++image) {
     if (plan.is_spoilt[image]) RunIgemm(OneImage(p, image), uk, pool);
   }
+}
+
+}  // namespace
+
+void RunWinograd(const Problem& p, const Microkernels& uk, const Pool& pool) {
+  RunPacked(p, uk, pool, RunWinogradWgrad, FindTarget);
 }
 
 }  // namespace jk

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "ukernels/microkernels.h"
 
@@ -60,6 +61,14 @@ inline Index SourceChannels(const Problem& p) { return p.groups * p.source_per_g
 inline Index TargetChannels(const Problem& p) { return p.groups * p.target_per_group; }
 inline Index Weights(const Problem& p) { return Taps(p) * p.source_per_group * TargetChannels(p); }
 
+// Whether an array is channels-first, and would be otherwise if it were channels-last.
+inline bool IsSourcePlanar(const Problem& p) {
+  return p.channels_first && SourceChannels(p) > 1 && SourcePixels(p) > 1;
+}
+inline bool IsTargetPlanar(const Problem& p) {
+  return p.channels_first && TargetChannels(p) > 1 && TargetPixels(p) > 1;
+}
+
 // The source channels that some target channels read, and the most that so many do.
 inline Range ReadSources(const Problem& p, Range c) {
   return {FloorDiv(c.first, p.target_per_group) * p.source_per_group,
@@ -79,7 +88,9 @@ inline Affine FromChannel(const Affine& a, Index channel) {
   return a.count ? Affine{a.scale + channel, a.shift + channel, a.count, a.step} : a;
 }
 
-inline Index Bytes(Type type) { return type == Type::kBF16 || type == Type::kF16 ? 2 : 4; }
+inline Index Bytes(Type type) {
+  return type == Type::kBF16 || type == Type::kF16 ? 2 : type == Type::kF64 ? 8 : 4;
+}
 
 inline bool HasBound(const Clamp& c) { return c.low == c.low || c.high == c.high; }
 
@@ -122,6 +133,18 @@ inline Problem ForwardOf(const Problem& back) {
                back.batch,  back.groups, back.target_per_group, back.source_per_group};
   for (int i = 0; i < 3; ++i) p.axes[i] = Transposed(back.axes[i]);
   p.source = back.forward_input;
+  return p;
+}
+
+// With no window, an image is one row, and so is a channels-last batch with no gate.
+inline Problem Flattened(Problem p) {
+  const bool has_window = std::any_of(p.axes, p.axes + 3, [](const Axis& a) {
+    return a.taps * a.stride * a.input_dilation > 1 || a.pad != 0 || a.source != a.target;
+  });
+  if (has_window) return p;
+  const Index pixels =
+      TargetPixels(p) * (p.channels_first || p.gate ? 1 : std::exchange(p.batch, 1));
+  for (int i = 0; i < 3; ++i) p.axes[i].source = p.axes[i].target = i < 2 ? 1 : pixels;
   return p;
 }
 

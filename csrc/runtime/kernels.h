@@ -6,9 +6,13 @@
 
 namespace jk {
 
+using KernelFunction = void (*)(const Problem&, const Microkernels&, const Pool&);
+
 void RunDwconvNhwc(const Problem&, const Microkernels&, const Pool&);
 void RunDwconvNchw(const Problem&, const Microkernels&, const Pool&);
 void RunDwconvNchwFlat(const Problem&, const Microkernels&, const Pool&);
+void RunFir(const Problem&, const Microkernels&, const Pool&);
+void RunFft(const Problem&, const Microkernels&, const Pool&);
 void RunGemm(const Problem&, const Microkernels&, const Pool&);
 void RunIgemm(const Problem&, const Microkernels&, const Pool&);
 void RunWinograd(const Problem&, const Microkernels&, const Pool&);

@@ -10,11 +10,13 @@ namespace jk {
 
 using Index = std::int64_t;
 
-enum class Type { kF32, kBF16, kF16, kS32, kOther };
+enum class Type { kF32, kBF16, kF16, kF64, kS32, kOther };
 enum class Kernel {
   kDwconvNhwc,
   kDwconvNchw,
   kDwconvNchwFlat,
+  kFir,
+  kFft,
   kGemm,
   kIgemm,
   kWinograd,
@@ -86,13 +88,14 @@ struct Problem {
   Output target;        // y, or dx
   Input forward_input;  // x, when dw is wanted
   Input stored_weights;
-  bool mirrors_weights;  // whether those are the forward pass's, for a packed GEMM's dx
+  bool mirrors_weights;         // whether those are the forward pass's, for a packed GEMM's dx
+  bool planar_weights;          // whether they and dw are channels-first
   bool is_prepared;             // whether those are float32 panels, [panel, taps, inputs, channels]
   const float *weights, *bias;  // in float32; the weights only for a kernel that does not pack them
   const float* gate;            // multiplies the source: [batch, channels]
   Affine affine;
   const std::int32_t* segment_positions;  // of each token of y in its packed sequence
-  float *dw, *dbias;
+  float *dw, *dbias;                      // dw is of doubles if the source is
 
   // A normalisation's backward pass finds the forward pass's z again, and its dw is the scale's.
   float epsilon;

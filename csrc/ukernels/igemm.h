@@ -11,6 +11,13 @@ namespace jk::JK_ISA {
 constexpr int kPanelVectors = JK_REGISTERS / 8, kTileRows = 6;
 constexpr Index kPanel = kPanelVectors * kLanes;
 
+JK_INLINE bool IsPadding(const float* const* rows, int count) {
+  JK_UNROLL for (int r = 1; r < count; ++r) {
+    if (rows[r] != rows[0]) return false;
+  }
+  return true;
+}
+
 template <int kRows, int kVectors>
 JK_INLINE void IgemmTile(const IgemmArgs& p, Index row, Index column, const float* panel,
                          Index at) {
@@ -22,13 +29,9 @@ JK_INLINE void IgemmTile(const IgemmArgs& p, Index row, Index column, const floa
       JK_UNROLL for (int v = 0; v < kVectors; ++v) use(array + v * kLanes, sums[r][v]);
     }
   };
-  if (p.accumulates) {
-    for_each_sum(p.c, [](const float* c, Vec& sum) JK_LAMBDA { sum = Load(c); });
-  } else {
-    JK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Vec bias = p.bias ? Load(p.bias + column + v * kLanes) : Vec{};
-      JK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = bias;
-    }
+  JK_UNROLL for (int v = 0; v < kVectors; ++v) {
+    const Vec bias = p.bias && !p.accumulates ? Load(p.bias + column + v * kLanes) : Vec{};
+    JK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = bias;
   }
 
   // Four steps fetch one row of a panel that comes later.
@@ -43,6 +46,10 @@ JK_INLINE void IgemmTile(const IgemmArgs& p, Index row, Index column, const floa
 
   const float* const* table = p.a + row;
   for (Index left = p.segments; left > 0; --left, table += p.a_segment) {
+    if (__builtin_expect(table[0] == p.padding, 0) && IsPadding(table, kRows)) {
+      panel += p.depth * kPanel;
+      continue;
+    }
     const float* a[kRows];
     JK_UNROLL for (int r = 0; r < kRows; ++r) a[r] = table[r] + p.offset + p.depth;
     const auto step = [&](Index k) JK_LAMBDA {
@@ -65,6 +72,10 @@ JK_INLINE void IgemmTile(const IgemmArgs& p, Index row, Index column, const floa
     for (; k < 0; ++k) Opaque(k), step(k);
   }
 
+  // Each chunk is summed from zero, or the rounding error would grow with the whole depth.
+  if (p.accumulates) {
+    for_each_sum(p.c, [](const float* c, Vec& sum) JK_LAMBDA { sum += Load(c); });
+  }
   for (Index i = 0, pair = column; i < p.affine.count; ++i, pair += p.affine.step) {
     JK_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Vec scale = Load(p.affine.scale + pair + v * kLanes);

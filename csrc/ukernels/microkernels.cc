@@ -1,6 +1,8 @@
 // One instruction set's microkernels. This is the only file that is compiled more than once.
 #include "ukernels/dwconv.h"
 #include "ukernels/dwconv_flat.h"
+#include "ukernels/fft.h"
+#include "ukernels/fir.h"
 #include "ukernels/gemm.h"
 #include "ukernels/moments.h"
 #include "ukernels/norm.h"
@@ -14,6 +16,10 @@
 #define JK_QUOTE(name) JK_QUOTE_TOKEN(name)
 
 namespace jk::JK_ISA {
+
+template <class T>
+constexpr FirKernels<T> kFirKernels = {FirConvolve<T>, FirCorrelate<T>, Deinterleave<T>,
+                                       Interleave<T>,  Widen<T>,        Settle<T>};
 
 extern const Microkernels kMicrokernels = {JK_QUOTE(JK_ISA),
                                            kLanes,
@@ -44,6 +50,10 @@ extern const Microkernels kMicrokernels = {JK_QUOTE(JK_ISA),
                                            WinogradOutput,
                                            WinogradDy,
                                            WinogradTaps,
+                                           kFirKernels<float>,
+                                           kFirKernels<double>,
+                                           {Fft, InverseFft, MultiplySpectra, Dot},
+                                           CopyDoubles,
                                            PoolWindows,
                                            PoolGradient,
                                            RowMoments,

@@ -129,6 +129,7 @@ struct IgemmArgs {
   const float* residual = nullptr;  // laid out as c
   Clamp clamp;
   Lookahead* lookahead = nullptr;
+  const float* padding = nullptr;  // A tile skips a segment in which all of its rows are this.
 };
 
 // Rows of memory that a later call needs. Each tile fetches `share` of them. The sizes count bytes.
@@ -243,6 +244,65 @@ struct FlatArgs {
   Prefetch* prefetch;
 };
 
+// A fir tile is kFirTile vectors, `step` apart. In a segment, tap j of vector i reads vector i + j.
+constexpr Index kFirTile = 8;
+constexpr int kFirTaps = 6;
+
+// So many segments of so many taps each, and where their offsets and their weights start.
+struct FirSegments {
+  int taps;
+  Index count, offsets, weights;
+};
+
+// Some target planes, from some source planes. Weights and sums are [target, source, tap].
+template <class T>
+struct FirArgs {
+  const T* source;
+  T* target;  // or x, for dw
+  Index sources, targets, plane, step;
+  const Index *tiles, *tiles_end, *offsets;
+  const FirSegments *segments, *segments_end;
+  const T* weights;
+  double* sums;
+  Index source_taps, target_taps;  // from one's weights or sums to the next one's
+  bool accumulates;                // whether the target stands in for the bias
+  const float* bias;
+  Affine affine;
+};
+
+template <class T>
+struct FirKernels {
+  void (*convolve)(const FirArgs<T>&);   // target = affine(bias + source * weights)
+  void (*correlate)(const FirArgs<T>&);  // sums += source * x
+  // Between so many cells of so many elements, and one plane for each element. The cells are whole
+  // vectors, and a vector past their end may be touched.
+  void (*deinterleave)(const T* from, Index ways, Index cells, T* planes, Index pitch);
+  void (*interleave)(const T* planes, Index pitch, Index ways, Index cells, T* to);
+  double (*widen)(const T* from, Index count, double* to);  // returns the sum of the squares
+  // Adds the bias, and lists the results that are in doubt: floats that could round otherwise
+  // within the margin, or doubles that are inside it. Returns how many.
+  Index (*settle)(const double* from, Index count, double bias, double margin, T* to,
+                  Index* doubtful);
+};
+
+// Complex numbers, whose imaginary parts lie `half` after the real ones. The size is a power of
+// two. From roots[n] on are the real parts of the first half of the nth roots, and then the
+// imaginary.
+struct FftArgs {
+  const double* from;
+  double* to;
+  Index size, half;
+  const double* roots;
+};
+
+// A spectrum is in bit-reversed order.
+struct FftKernels {
+  void (*forward)(const FftArgs&);
+  void (*inverse)(const FftArgs&);  // in place, and not divided by the size
+  void (*multiply)(const FftArgs&, const double* conjugated, bool accumulates);
+  double (*dot)(const double* a, const double* b, Index count);
+};
+
 // Scratch, whose rows lie `pitch` apart, is read and written in whole vectors. Arrays never are.
 struct Microkernels {
   const char* name;
@@ -287,6 +347,12 @@ struct Microkernels {
   void (*winograd_dy)(const float* const* pixels, Index first, Index count, float* to,
                       Index plane_step, float* sums);
   bool (*winograd_taps)(const WinogradTapArgs&);  // false if a tap is not finite
+
+  FirKernels<float> fir_floats;
+  FirKernels<double> fir_doubles;
+  FftKernels fft;
+  void (*copy_doubles)(const double* from, Index step, Index rows, Index count, double* to,
+                       Index pitch);
 
   void (*pool)(const PoolArgs&);
   void (*pool_gradient)(const PoolGradientArgs&);

@@ -6,15 +6,15 @@
 namespace jk::JK_ISA {
 
 // Exchanges the off-diagonal blocks of each size in turn.
-template <int kBlock = kLanes / 2>
-JK_INLINE void TransposeSquare(Vec (&v)[kLanes]) {
-  JK_UNROLL for (int row = 0; row < kLanes; ++row) {
+template <class V, int kSize, int kBlock = kSize / 2>
+JK_INLINE void TransposeSquare(V (&v)[kSize]) {
+  JK_UNROLL for (int row = 0; row < kSize; ++row) {
     if (row & kBlock) continue;
-    const Vec a = v[row], b = v[row + kBlock];
-    v[row] = Shuffle(a, b, [](int i) { return i & kBlock ? JK_LANES + i - kBlock : i; });
-    v[row + kBlock] = Shuffle(a, b, [](int i) { return i & kBlock ? JK_LANES + i : i + kBlock; });
+    const V a = v[row], b = v[row + kBlock];
+    v[row] = Shuffle(a, b, [](int i) { return i & kBlock ? kSize + i - kBlock : i; });
+    v[row + kBlock] = Shuffle(a, b, [](int i) { return i & kBlock ? kSize + i : i + kBlock; });
   }
-  if constexpr (kBlock > 1) TransposeSquare<kBlock / 2>(v);
+  if constexpr (kBlock > 1) TransposeSquare<V, kSize, kBlock / 2>(v);
 }
 
 template <bool kWhole>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 #include <utility>
 
 #include "ukernels/microkernels.h"
@@ -39,10 +40,23 @@ typedef float Vec __attribute__((vector_size(4 * JK_LANES)));
 typedef std::int32_t Bits __attribute__((vector_size(4 * JK_LANES)));
 typedef std::uint32_t Words __attribute__((vector_size(4 * JK_LANES)));
 typedef Vec UnalignedVec __attribute__((aligned(4)));
+typedef double Doubles __attribute__((vector_size(4 * JK_LANES)));
+typedef Doubles UnalignedDoubles __attribute__((aligned(8)));
+
+template <class T>
+using VectorOf = std::conditional_t<sizeof(T) == 4, Vec, Doubles>;
+template <class V>
+constexpr int kLanesOf = sizeof(V) / sizeof(V{}[0]);
 
 JK_INLINE Vec Load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 JK_INLINE void Store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
 JK_INLINE Vec Splat(float value) { return value - Vec{}; }
+JK_INLINE Doubles Load(const double* from) {
+  return *reinterpret_cast<const UnalignedDoubles*>(from);
+}
+JK_INLINE void Store(double* to, Doubles value) {
+  *reinterpret_cast<UnalignedDoubles*>(to) = value;
+}
 
 template <class To, class From>
 JK_INLINE To BitCast(From from) {
@@ -85,19 +99,19 @@ JK_INLINE Bits LaneNumbers() {
   return LoadBits(kLane);
 }
 
-template <class Lane, int... kI>
-JK_INLINE Vec Shuffle(Vec a, Vec b, [[maybe_unused]] Lane lane, std::integer_sequence<int, kI...>) {
+template <class V, class Lane, int... kI>
+JK_INLINE V Shuffle(V a, V b, [[maybe_unused]] Lane lane, std::integer_sequence<int, kI...>) {
 #ifdef __clang__
   return __builtin_shufflevector(a, b, lane(kI)...);
 #else
-  return __builtin_shuffle(a, b, Bits{lane(kI)...});
+  return __builtin_shuffle(a, b, decltype(a < b){lane(kI)...});
 #endif
 }
 
 // Lane i of the result is lane(i) of a and b laid end to end.
-template <class Lane>
-JK_INLINE Vec Shuffle(Vec a, Vec b, Lane lane) {
-  return Shuffle(a, b, lane, std::make_integer_sequence<int, kLanes>());
+template <class V, class Lane>
+JK_INLINE V Shuffle(V a, V b, Lane lane) {
+  return Shuffle(a, b, lane, std::make_integer_sequence<int, kLanesOf<V>>());
 }
 
 inline Vec Picked(const float* from, const Bits& lanes) {
@@ -120,10 +134,10 @@ JK_INLINE Vec Permuted(Vec value, Bits lanes) {
 #endif
 }
 
-template <int kHalf = kLanes / 2>
-JK_INLINE float Total(Vec value) {
+template <class V, int kHalf = kLanesOf<V> / 2>
+JK_INLINE auto Total(V value) {
   value += Shuffle(value, value, [](int i) { return i ^ kHalf; });
-  if constexpr (kHalf > 1) return Total<kHalf / 2>(value);
+  if constexpr (kHalf > 1) return Total<V, kHalf / 2>(value);
   return value[0];
 }
 
@@ -135,7 +149,8 @@ JK_INLINE void Opaque(T& value) {
 }
 
 // Keeps a loaded vector in a register, where the compiler would load it again for each use.
-JK_INLINE Vec Held(Vec value) {
+template <class V>
+JK_INLINE V Held(V value) {
 #if defined(JK_AVX512) || defined(JK_AVX2)
   asm("" : "+v"(value));
 #endif

@@ -57,12 +57,16 @@ class Kernel(abc.ABC):
     def run(self, problem: Problem, configuration: Any, arrays: Arrays) -> Arrays:
         """The operands have the shapes of `problem.shape`. The results are reshaped to them."""
 
+    def view(self, problem: Problem) -> Problem:
+        """The problem that it runs in this one's place, on the same arrays reshaped."""
+        return problem
+
     def share(self, problem: Problem) -> tuple[Problem, Epilogue]:
         """Its part of a problem, and the steps that it leaves to the core.
 
         If it leaves any, its part is in the type of sums, so that y is rounded only once.
         """
-        epilogue = problem.op.epilogue
+        problem, epilogue = self.view(problem), problem.op.epilogue
         fused, rest = epilogue.split(self.fused_steps(epilogue))
         if not rest or "y" not in problem.results:
             return problem, Epilogue()

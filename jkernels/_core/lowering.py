@@ -31,9 +31,10 @@ def run(problem: Problem, configuration: Configuration, arrays: Arrays) -> Array
         for name, array in arrays.items()
         if name not in rest.operands
     }
+    given = {name: array.reshape(own.shape(name)) for name, array in given.items()}
     own, given = configuration.kernel.readable(own, configuration, given)
     found = configuration.kernel.run(own, configuration, given)
-    found = {name: array.reshape(own.shape(name)) for name, array in found.items()}
+    found = {name: array.reshape(problem.shape(name)) for name, array in found.items()}
     if rest:
         found |= problem.op.finish(rest, found["y"], arrays, problem.results, problem.dtype)
     return found

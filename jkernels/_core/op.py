@@ -68,6 +68,10 @@ class Op(abc.ABC):
         """The same with ordinary weights."""
         return self, arrays
 
+    def widened(self, times: int, mapped: list[str], arrays: Arrays, results: Names) -> Self | None:
+        """With so many times y's channels, if that is the way to map over these operands."""
+        return None
+
     def parts(self, problem: "Problem") -> list["Problem"]:
         """The layers that it is made of."""
         return [problem]
@@ -190,6 +194,7 @@ class Problem(Generic[OpType]):
     platform: str
     auto_sharded: bool = False
     exporting: bool = False
+    has_constant_weights: bool = False  # which will be prepared, if the chosen kernel can use that
 
     @property
     def is_empty(self) -> bool:

@@ -56,6 +56,8 @@ def _batch(
     named = dict(zip(operands, arrays, strict=True))
     mapped = [name for name, dim in zip(operands, dims, strict=True) if dim is not None]
     place = None
+    if mapped and (wider := op.widened(axis.size, mapped, named, results)):
+        return _in_channels(op, wider, axis.size, named, dims, results)
     if mapped:
         shares_weights = all(op.layout(name).batched for name in (*mapped, *results))
         place = op.weight_axes if shares_weights else 0
@@ -68,6 +70,26 @@ def _batch(
         if not shares_weights:
             op = op.replace(weight_axes=op.weight_axes + 1)
     return list(bind(op, results, **named).values()), [place] * len(results)
+
+
+def _in_channels(
+    op: Op, wider: Op, size: int, arrays: Arrays, dims: Sequence[int | None], results: Names
+) -> tuple[list[jax.Array], list[int | None]]:
+    """The mapped axis becomes the outer part of y's channels, and x is not repeated."""
+
+    def place(name: str, ndim: int) -> int:
+        return ndim + (op.layout(name).channel_axis or 0)
+
+    for (name, array), dim in zip(arrays.items(), dims, strict=True):
+        if op.layout(name) != wider.layout(name):
+            array = batching.bdim_at_front(array, dim, size)
+            at = place(name, array.ndim - 1)
+            arrays[name] = lax.collapse(jnp.moveaxis(array, 0, at), at, at + 2)
+    found = bind(wider, results, **arrays)
+    places = [place(name, array.ndim) for name, array in found.items()]
+    pairs = zip(found.values(), places, strict=True)
+    split = [a.reshape(*a.shape[:i], size, a.shape[i] // size, *a.shape[i + 1 :]) for a, i in pairs]
+    return split, [*places]
 
 
 op_p.multiple_results = True

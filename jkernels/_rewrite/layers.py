@@ -88,7 +88,11 @@ class Layers:
         lhs: Any = eqn.invars[0]
         if (padded := raising.with_padding(eqn, graph)) and graph.readers[lhs] == {index}:
             eqn, earlier = padded, (graph.written_at[lhs],)
-        raised = raising.raised(eqn, self.platform, self.implementation)
+        is_prepared = prepares and self.platform == "cpu" and len(eqn.invars) > 1
+        w = constants.value(graph, eqn.invars[1]) if is_prepared else None
+        raised = raising.raised(
+            eqn, self.platform, self.implementation, has_constant_weights=w is not None
+        )
         if not isinstance(raised, Raised):
             if eqn.primitive is op_p and self.implementation:
                 op = eqn.params["op"]
@@ -103,9 +107,8 @@ class Layers:
             return Call(layer, tail, operands, None, earlier)
         tail, unfused = fusion.extended(tail, configuration.kernel, self.replaced)
         op = layer.op.replace(epilogue=tail.epilogue, unfused=unfused, may_round=bool(layer.orders))
-        may_prepare = prepares and "w" in operands
-        panel = configuration.kernel.panel(problem, configuration) if may_prepare else 0
-        if panel and (w := constants.value(graph, operands["w"])) is not None:
+        panel = configuration.kernel.panel(problem, configuration)
+        if panel and w is not None and operands.get("w") is eqn.invars[1]:
             op, panels = op.prepared(w.transpose(layer.orders[1]) if layer.orders else w, panel)
             del operands["w"]
         elif eqn.primitive.name == "dot_general" and not spellings.gains(

@@ -42,33 +42,49 @@ def is_layer(eqn: JaxprEqn) -> bool:
 
 
 def raised(
-    eqn: JaxprEqn, platform: str, implementation: str | None = None, devices: int = 1
+    eqn: JaxprEqn,
+    platform: str,
+    implementation: str | None = None,
+    devices: int = 1,
+    has_constant_weights: bool = False,
 ) -> Raised | Problem | str:
     """Or else the problem, if `lax` runs it best; or why it is not a layer."""
     if layer := spellings.read(eqn):
-        return between(layer, eqn.invars[0].aval, platform, implementation)
+        return between(layer, eqn.invars[0].aval, platform, implementation, has_constant_weights)
     found = (_own_call if eqn.primitive is op_p else _lax_call)(eqn, platform)
     if isinstance(found, str):
         return found
-    return _chosen(*found, platform, implementation, devices)
+    return _chosen(*found, platform, implementation, devices, has_constant_weights)
 
 
-def between(layer: Layer, x: Any, platform: str, implementation: str | None) -> Raised | str:
+def between(
+    layer: Layer,
+    x: Any,
+    platform: str,
+    implementation: str | None,
+    has_constant_weights: bool = False,
+) -> Raised | str:
     """An op between the convolutions. It is only ever taken for a CPU kernel that is preferred."""
     if platform == "cpu" and implementation in (None, "cpu"):
-        found = _chosen(layer, layer.like(x), platform, None, 1)
+        found = _chosen(layer, layer.like(x), platform, None, 1, has_constant_weights)
         if isinstance(found, Raised) and found.configuration:
             return found
     return "XLA is as fast"
 
 
 def _chosen(
-    layer: Layer, like: Any, platform: str, implementation: str | None, devices: int
+    layer: Layer,
+    like: Any,
+    platform: str,
+    implementation: str | None,
+    devices: int,
+    has_constant_weights: bool,
 ) -> Raised | Problem:
     """`like` is the type of the layer's first operand, in our layout."""
     op = layer.op.replace(implementation=layer.op.implementation or implementation)
     devices = max(devices, like.sharding.mesh.size)
     problem = lowering.describe(op, layer.names[0], like, ("y",), platform, devices)
+    problem = problem.replace(has_constant_weights=has_constant_weights)
     if op.implementation:  # Which platform it will be compiled for is only a guess.
         problem = problem.replace(platform=BACKENDS[op.implementation].platform or platform)
     best = choice.choose(problem)

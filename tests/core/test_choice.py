@@ -6,13 +6,13 @@ import pytest
 from jax import lax
 
 import jkernels as jk
-from jkernels._backends.cpu.dwconv import NCHW, NCHW_FLAT, NHWC
+from jkernels._backends.cpu.dwconv import NCHW, NHWC
+from jkernels._backends.cpu.fir import FFT, FIR
 from jkernels._backends.cpu.gemm import GEMM
-from jkernels._backends.cpu.igemm import IGEMM, WINOGRAD
+from jkernels._backends.cpu.igemm import IGEMM
 from jkernels._core import choice
 from jkernels._rewrite.explain import entries
-from tests.cases import Case, assert_close, check_on
-from tests.kernels import on_kernels
+from tests.cases import Case, check_on
 from tests.plain import BIAS, W, X, gradient, ours, plain
 
 pytestmark = pytest.mark.host
@@ -32,34 +32,31 @@ def calls_the_library(f, *args):
 @pytest.mark.parametrize(
     ("case", "kernel"),
     [
-        (BASE, NHWC),
-        (BASE.but(dilation=2, multiplier=2, dtype="bfloat16"), NHWC),
-        (BASE.but(op="conv", groups=4, multiplier=4), NHWC),
-        (Case((1, 7, 7, 64), (7, 7), layout="channels_first"), NHWC),
-        (Case((1, 30, 30, 64), (3, 3), layout="channels_first"), NCHW_FLAT),
-        (Case((1, 30, 30, 1), (3, 3), stride=2), NCHW),
-        (Case((1, 99, 64), (4,), padding="CAUSAL", layout="channels_first"), NCHW),
-        (DENSE, IGEMM),
-        (
-            DENSE.but(
-                shape=(1, 2, 2, 2000), kernel=(1, 1), multiplier=2000, layout="channels_first"
-            ),
-            IGEMM,
-        ),
-        (DENSE.but(kernel=(1, 1), layout="channels_first"), GEMM),
+        (Case((8, 28, 28, 192), (3, 3)), NHWC),
+        (Case((8, 28, 28, 96), (3, 3), dilation=2, multiplier=2, dtype="bfloat16"), NHWC),
+        (Case((8, 7, 7, 768), (7, 7), layout="channels_first"), NHWC),
+        (Case((1, 2048, 1536), (4,), padding="CAUSAL", layout="channels_first"), NCHW),
+        (Case((1, 512, 512, 3), (1, 21)), FIR),
+        (Case((8, 28, 28, 32), (5, 5), dtype="float64"), FIR),
+        (Case((1, 2**18, 1), (4097,)), FFT),
+        (DENSE.but(shape=(1, 4, 4, 512), multiplier=512), IGEMM),
+        (DENSE.but(shape=(8, 56, 56, 24), kernel=(1, 1), layout="channels_first"), GEMM),
     ],
     ids=lambda value: getattr(value, "name", str(value)),
 )
 def test_the_first_candidate_is_explained_and_lowered(case, kernel):
-    f, *args = layer(case)
-    (entry,), first = entries(f, *args), next(choice.candidates(case.problem("cpu")))
-    assert entry.candidate == first
-    assert first.configuration.kernel is kernel
-    assert str(first.configuration) in jk.explain(f, *args)
-    assert f'kernel = "{kernel.name}"' in jax.jit(f).lower(*args).as_text()
+    f, args = case.layer(), case.types
+    with jax.enable_x64():
+        (entry,), first = entries(f, *args), next(choice.candidates(case.problem("cpu")))
+        assert entry.candidate == first
+        assert first.configuration.kernel is kernel
+        assert str(first.configuration) in jk.explain(f, *args)
+        assert f'kernel = "{kernel.name}"' in jax.jit(f).lower(*args).as_text()
 
 
-@pytest.mark.parametrize("case", [BASE.but(stride=(1, 2**21)), BASE.but(dtype="float64")], ids=str)
+@pytest.mark.parametrize(
+    "case", [BASE.but(stride=(1, 2**21)), BASE.but(stride=99, dtype="float64")], ids=str
+)
 def test_what_the_cpu_kernels_do_not_support(case):
     with jax.enable_x64():
         f, *args = layer(case)
@@ -73,15 +70,8 @@ def test_what_the_cpu_kernels_do_not_support(case):
             f(*args, implementation="cpu")
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        BASE.but(shape=(2, 9, 9, 3)),
-        Case((2, 1, 16), (4,)),
-    ],
-    ids=str,
-)
-def test_what_the_cpu_kernels_run_only_when_named(case):
+def test_what_the_cpu_kernels_run_only_when_named():
+    case = Case((2, 1, 16), (4,))
     found = list(choice.candidates(case.problem("cpu")))
     reason = next(c for c in found if c.backend == "cpu").not_preferred
     assert found[0].backend == "xla"
@@ -99,13 +89,8 @@ def test_what_the_cpu_kernels_run_only_when_named(case):
 def test_every_candidate_is_distinct_and_right(case, platform):
     found = [c.configuration for c in choice.candidates(case.problem(platform)) if c.configuration]
     assert len(set(found)) == len(set(map(str, found))) == len(found) > 1
-    *operands, _ = case.draw()
     for configuration in found:
-        if configuration.kernel in (IGEMM, WINOGRAD):  # They find no dw.
-            y = on_kernels(case.layer(), platform, lambda _, own=configuration: own)(*operands)
-            assert_close(y, case.expected(*operands))
-        else:
-            check_on(case, platform, lambda _, own=configuration: own)
+        check_on(case, platform, lambda _, own=configuration: own)
 
 
 @pytest.mark.parametrize(

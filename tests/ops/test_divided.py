@@ -65,7 +65,7 @@ def test_a_sharded_sequence_exchanges_only_its_halo(case, axes, kind):
     # XLA's partitioner gathers the few tokens around a state.
     assert largest_moved(text) <= dstate.size * (1 if kind == EXPLICIT else 3)
     assert count(text, "all-gather") == 0 or kind == AUTO
-    assert ("jkernels_backward" in text) == (kind == EXPLICIT and x.shape[1] != 8)
+    assert ("jkernels_backward" in text) == (kind == EXPLICIT)
     assert found[0][0].sharding.is_equivalent_to(args[0].sharding, 3)
 
 

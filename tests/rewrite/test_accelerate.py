@@ -163,7 +163,7 @@ def test_a_transposed_layer_with_no_stride_multiplies_no_padding():
 
 def test_an_implementation_for_every_layer():
     def f(x):
-        few = plain(None)(x[..., :3], W[..., :3], None)
+        few = jk.causal_conv1d(x[:, 0, :1], W[0])
         return layer(x, W, BIAS), few, jk.depthwise_conv(x, W), jk.conv_transpose(x, W, groups=16)
 
     assert sorted(backends(jk.accelerate(f), X)) == ["cpu", "cpu", "cpu", "xla"]

@@ -133,7 +133,6 @@ def test_16_bit_types(wanted):
         (normal(1, 2, 5, dtype="complex64"), normal(2, 2, 3, dtype="complex64"), {}, "only float"),
         (normal(0, 2, 5), normal(2, 2, 3), {}, "empty"),
         (normal(1, 2, 2), normal(2, 2, 3), {}, "empty"),
-        (normal(1, 16, 5), normal(2, 16, 3), {}, "under 8 outputs"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -144,6 +143,16 @@ def test_what_is_left_to_lax(lhs, rhs, options, reason):
     assert backends(f, lhs, rhs) == ["lax"], reason
     expected = lax.conv_general_dilated(lhs, rhs, **options)
     np.testing.assert_array_equal(f(lhs, rhs), expected, strict=True)
+
+
+def test_a_layer_that_xla_is_expected_to_run_faster():
+    def f(x, w):
+        return jk.conv_general_dilated(x, w, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+
+    with jax.enable_x64():
+        types = [jax.ShapeDtypeStruct(s, "float64") for s in ((2, 9, 9, 512), (1, 3, 512, 640))]
+        assert backends(f, *types) == ["xla"]
+        assert "XLA is expected to be faster" in jk.explain(f, *types)
 
 
 @pytest.mark.parametrize(

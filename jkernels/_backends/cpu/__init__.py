@@ -7,7 +7,7 @@ from jkernels._core.op import Problem
 
 def _unsupported(problem: Problem) -> str | None:
     if problem.dtype not in library.TYPES:
-        return f"it takes only float32, bfloat16 and float16, and x is {problem.dtype}"
+        return f"it takes only floats of 16, 32 and 64 bits, and x is {problem.dtype}"
     return library.load().missing
 
 

@@ -13,6 +13,7 @@ from jkernels._core import Arrays, Configuration
 from jkernels._core.op import Problem
 
 MIN_HIDDEN = 2**12  # elements
+GAIN = 1.3  # from keeping what passes between the layers in cache
 
 # By their letters: a pointwise layer, a depthwise one, and any other ungrouped convolution.
 _SEQUENCES = ("pdp", "cdp", "pd", "cd", "dp", "pp")
@@ -46,13 +47,15 @@ class Block(LibraryKernel):
             return "only its last layer may add a residual"
         if "sums" in problem.results and (letters[-1] != "d" or problem.dtype.itemsize < 4):
             return "it finds sums only of a depthwise layer, in float32"
-        return None
+        return super().unsupported(problem)
 
     def not_preferred(self, problem: Problem[Any]) -> str | None:
         if problem.op.is_gated:
             return None
         first, *_, last = layers = problem.op.parts(problem)
-        if any(choice.kernels(layer)[0] is not _kernel(layer) for layer in layers):
+        joined = sum(choice.nanoseconds(_kernel(layer), layer) for layer in layers)
+        apart = sum(choice.nanoseconds(choice.kernels(layer)[0], layer) for layer in layers)
+        if joined > GAIN * apart:
             return "one of its layers has a faster algorithm"
         *_, hidden = shape = first.shape("y")
         if math.prod(shape) < MIN_HIDDEN:

@@ -3,8 +3,11 @@
 from typing import Any
 
 from jkernels._backends.convolution import Problem
+from jkernels._backends.cpu import cost
 from jkernels._backends.cpu.native import Geometry, LayerKernel
 from jkernels._core import Arrays, Configuration
+
+XLA_MARGIN = 1.2  # A kernel also fuses the epilogue, which the cost model leaves out.
 
 
 def is_nchw(problem: Problem) -> bool:
@@ -18,10 +21,28 @@ class ConvolutionKernel(LayerKernel):
         op = problem.op
         return Geometry(op.axes, op.in_per_group, op.out_per_group, is_nchw(problem))
 
+    def view(self, problem: Problem) -> Problem:
+        return problem.replace(op=problem.op.simplified(problem.groups))
+
+    def finds_dbias(self, problem: Problem) -> bool:
+        """If not, the core does."""
+        return True
+
+    def terms(self, problem: Problem) -> cost.Terms:
+        return cost.terms(self.name, problem)
+
+    def rounds_too_much(self, problem: Problem) -> bool:
+        """To be chosen, whatever its speed."""
+        return False
+
     def not_preferred(self, problem: Problem) -> str | None:
         op = problem.op
-        if op.rank == 1 and op.is_depthwise and op.axes[0].out_size < 4:
+        is_decoding = op.rank == 1 and op.is_depthwise and op.axes[0].out_size < 4
+        if is_decoding and (op.channels_first or not op.is_backward):
             return "for so few tokens, XLA's fusion with the surrounding ops is faster"
+        own = cost.nanoseconds(self.terms(problem))
+        if any(XLA_MARGIN * cost.nanoseconds(t) < own for t in cost.of_xla(problem).values()):
+            return "XLA is expected to be faster"
         return None
 
     def backward_weights(self, problem: Problem, w: Any, undo: bool = False) -> Any:
@@ -34,7 +55,8 @@ class ConvolutionKernel(LayerKernel):
         return super().buffers(problem, arrays)
 
     def run(self, problem: Problem, configuration: Configuration, arrays: Arrays) -> Arrays:
-        found = super().run(problem, configuration, arrays)
+        results = tuple(n for n in problem.results if n != "dbias" or self.finds_dbias(problem))
+        found = super().run(problem.replace(results=results), configuration, arrays)
         if "dw" in found:
             found["dw"] = self.backward_weights(problem, found["dw"], undo=True)
         return found

@@ -10,11 +10,6 @@ MAX_FLAT_WIDTH = 2048  # Its blocks are whole rows.
 
 
 class Dwconv(ConvolutionKernel):
-    def not_preferred(self, problem: Problem) -> str | None:
-        if problem.groups == 1 and not problem.op.is_depthwise:
-            return "its GEMM cannot take so wide a window"
-        return super().not_preferred(problem)
-
     def backward_weights(self, problem: Problem, w: Any, undo: bool = False) -> Any:
         """From dy to dx, each group's inputs and outputs are exchanged."""
         op, groups = problem.op, problem.groups
@@ -31,11 +26,6 @@ class Nhwc(Dwconv):
     """It takes either layout, and transposes each channels-first block in cache."""
 
     name = "dwconv_nhwc"
-
-    def not_preferred(self, problem: Problem) -> str | None:
-        if problem.groups * problem.op.out_per_group < 4:
-            return "under 4 channels do not fill its vectors"
-        return super().not_preferred(problem)
 
 
 class Nchw(Dwconv):

@@ -3,13 +3,14 @@
 import math
 from typing import Any
 
+import numpy as np
 from jax import lax
 
 from jkernels._backends.convolution import Problem
-from jkernels._backends.cpu import library
-from jkernels._backends.cpu.convolution import ConvolutionKernel, is_nchw
+from jkernels._backends.cpu import cost, library
+from jkernels._backends.cpu.convolution import ConvolutionKernel
 from jkernels._backends.cpu.native import Geometry
-from jkernels._core import Arrays, Configuration, cdiv
+from jkernels._core import Arrays, Configuration
 
 
 class Igemm(ConvolutionKernel):
@@ -20,43 +21,31 @@ class Igemm(ConvolutionKernel):
             return "it takes no segment_ids"
         return super().unsupported(problem)
 
-    def not_preferred(self, problem: Problem) -> str | None:
-        op = problem.op
-        sources, targets = (op.in_per_group, op.out_per_group)[:: -1 if op.is_backward else 1]
-        if "dw" in problem.results and "dx" not in problem.results:
-            sources, targets = targets, sources
-        if problem.groups == 1 and targets < 8 and sources >= 16:
-            return "under 8 outputs do not fill its vectors"
-        return super().not_preferred(problem)
-
     def panel(self, problem: Problem, configuration: Configuration) -> int:
         is_one_matrix = problem.groups == problem.weight_batch == 1
+        if problem.op.channels_first and self.view(problem).op.kernel != problem.op.kernel:
+            return 0  # Its view has the weights in another order.
         return library.load().isas[configuration.isa or ""].panel if is_one_matrix else 0
 
     def geometry(self, problem: Problem) -> Geometry:
         op = problem.op
-        mirrors = op.is_backward and not (is_nchw(problem) or op.has_mirrored_weights)
+        mirrors = op.is_backward and not op.has_mirrored_weights
         return super().geometry(problem)._replace(mirrors_weights=mirrors)
 
     def backward_weights(self, problem: Problem, w: Any, undo: bool = False) -> Any:
         """Those of the convolution from dy to dx, unless the kernel mirrors them as it packs."""
-        if self.geometry(problem).mirrors_weights:
+        if undo or self.geometry(problem).mirrors_weights:
             return w
         op, groups = problem.op, problem.groups
         inputs, outputs, taps = op.in_per_group, op.out_per_group, math.prod(op.kernel)
-        if undo:  # dw is not mirrored, and is channels-last.
-            by_tap = w.reshape(-1, taps, inputs, groups * outputs)
-            return by_tap.swapaxes(1, 3).reshape(w.shape) if op.channels_first else w
         first = 3 if op.channels_first else 1
         mirrored = lax.rev(w, range(first, first + op.rank))
         if op.channels_first:
             return mirrored.reshape(-1, groups, outputs, inputs, taps).swapaxes(2, 3)
         return mirrored.reshape(-1, inputs, groups, outputs).swapaxes(1, 3)
 
-    def run(self, problem: Problem, configuration: Configuration, arrays: Arrays) -> Arrays:
-        """With no dw to find, it leaves dbias to the core."""
-        results = tuple(n for n in problem.results if n != "dbias" or "dw" in problem.results)
-        return super().run(problem.replace(results=results), configuration, arrays)
+    def finds_dbias(self, problem: Problem) -> bool:
+        return "dw" in problem.results
 
 
 class Winograd(Igemm):
@@ -68,19 +57,51 @@ class Winograd(Igemm):
             return "it takes only 3x3 kernels with no stride or dilation"
         return super().unsupported(problem)
 
-    def suits(self, problem: Problem) -> bool:
-        """Whether it is allowed to round more than the direct product, and is faster."""
-        op = problem.op
-        if self.unsupported(problem) or lax.Precision.HIGHEST in (op.precision or ()):
-            return False
-        if any((a.low, a.high) == (2, 0) for a in op.axes):
-            return False  # A causal layer's outputs must not feel later inputs, even in rounding.
-        sizes = [a.size if op.is_backward else a.out_size for a in op.axes]
-        tiles, pixels = math.prod(cdiv(size, 4) for size in sizes), math.prod(sizes)
-        # In products of a weight: transforming the weights costs as much as two tiles, and the
-        # two other transforms as much as 20 channels.
-        transforms = 20 / op.in_per_group + 20 / op.out_per_group
-        return 36 * (tiles * (1 + transforms) + 2.5 / problem.batch) < 0.8 * 9 * pixels
+    def rounds_too_much(self, problem: Problem) -> bool:
+        """A causal layer's outputs must not feel later inputs, even in rounding."""
+        is_causal = any((a.low, a.high) == (2, 0) for a in problem.op.axes)
+        return is_causal or lax.Precision.HIGHEST in (problem.op.precision or ())
 
 
-IGEMM, WINOGRAD = Igemm(), Winograd()
+class Transposing(Igemm):
+    """XLA makes a channels-first problem channels-last, which may leave it fewer axes."""
+
+    name = "igemm, channels-last"
+
+    def unsupported(self, problem: Problem) -> str | None:
+        if not problem.op.channels_first or self.last(problem).op.rank == problem.op.rank:
+            return "it takes channels-first layers whose kernel is as wide as their input"
+        return super().unsupported(problem)
+
+    def panel(self, problem: Problem, configuration: Configuration) -> int:
+        return 0
+
+    def terms(self, problem: Problem) -> cost.Terms:
+        moved = sum(math.prod(problem.shape(name)) for name in ("x", "w", "y"))
+        return IGEMM.terms(self.last(problem)) + cost.Terms({("xla", "transposed"): moved})
+
+    def last(self, problem: Problem) -> Problem:
+        return self.view(problem.replace(op=problem.op.replace(channels_first=False)))
+
+    def run(self, problem: Problem, configuration: Configuration, arrays: Arrays) -> Arrays:
+        own = self.last(problem)
+
+        def order(name: str) -> list[int]:
+            first, second, *spatial = range(1, problem.op.rank + 3)
+            return (
+                [0, *spatial, second, first]
+                if name in ("w", "dw")
+                else [0, first, *spatial, second]
+            )
+
+        for name, array in arrays.items():
+            if array.ndim > 2:
+                arrays = arrays | {name: array.transpose(order(name)).reshape(own.shape(name))}
+        found = super().run(own, configuration, arrays)
+        for name in found.keys() - {"dbias"}:
+            shape = [problem.shape(name)[i] for i in order(name)]
+            found[name] = found[name].reshape(shape).transpose(np.argsort(order(name)).tolist())
+        return found
+
+
+IGEMM, WINOGRAD, IGEMM_LAST = Igemm(), Winograd(), Transposing()

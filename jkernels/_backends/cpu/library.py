@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import jaxlib
 
-TYPES = (jnp.float32, jnp.bfloat16, jnp.float16)  # in the order of Type in csrc/runtime/problem.h
+# In the order of Type in csrc/runtime/problem.h.
+TYPES = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)
 
 _FILE = "jkernels/_backends/cpu/libjkernels.so"
 _HANDLERS = ("jkernels_forward", "jkernels_backward", "jkernels_block")

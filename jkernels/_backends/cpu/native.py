@@ -35,6 +35,13 @@ class Request(NamedTuple):
 
 
 class LibraryKernel(Kernel):
+    takes_float64 = False
+
+    def unsupported(self, problem: Problem) -> str | None:
+        if problem.dtype == jnp.float64 and not self.takes_float64:
+            return "it takes only float32, bfloat16 and float16, and x is float64"
+        return None
+
     @abc.abstractmethod
     def request(self, problem: Problem, configuration: Configuration, arrays: Arrays) -> Request:
         """The custom call."""
@@ -47,7 +54,7 @@ class LibraryKernel(Kernel):
 
 
 class LayerKernel(LibraryKernel):
-    """It runs one layer. Its name is the one that the library knows it by."""
+    """It runs one layer. Its name, up to any comma, is the one that the library knows it by."""
 
     @abc.abstractmethod
     def geometry(self, problem: Problem) -> Geometry: ...
@@ -55,7 +62,7 @@ class LayerKernel(LibraryKernel):
     def unsupported(self, problem: Problem) -> str | None:
         if any(max(a.stride, a.dilation) > MAX_STEP for a in self.geometry(problem).axes):
             return f"it takes only strides and dilations up to {MAX_STEP}"
-        return None
+        return super().unsupported(problem)
 
     def fused_steps(self, epilogue: Epilogue) -> int:
         affines = ("scale", "shift") * len(epilogue.affines())
@@ -76,6 +83,8 @@ class LayerKernel(LibraryKernel):
                 given[name] = jnp.concatenate([row.astype(jnp.float32) for row in rows])
         if "residual" in given:
             given["residual"] = given["residual"].astype(problem.dtype)
+        if problem.dtype == jnp.float64:
+            return given
         return {n: a.astype(jnp.float32) if a.dtype == jnp.float64 else a for n, a in given.items()}
 
     def attributes(self, problem: Problem, isa: str | None, buffers: list[str]) -> dict[str, Any]:
@@ -89,7 +98,7 @@ class LayerKernel(LibraryKernel):
             ("depth", "height", "width"), (Axis(1, 1), Axis(1, 1), *own.axes)[-3:], strict=True
         )
         return {
-            "kernel": self.name,
+            "kernel": self.name.partition(",")[0],
             "isa": isa,
             "buffers": " ".join(buffers),
             "channels_first": own.channels_first,

@@ -24,9 +24,9 @@ def improves_on_lax(problem: Problem, kernel: Kernel) -> bool:
     return problem.platform == "cpu" if kernel is matmul.MATMUL else kernel is not LAX
 
 
-def _methods(problem: Problem) -> list[Method]:
+def methods(problem: Problem) -> list[Method]:
     """Those that give the right result, the best guess first."""
-    op, platform = problem.op, problem.platform
+    op, platform = LAX.view(problem).op, problem.platform
     if op.packed:
         return [slices.SLICES]
     on_cpu, is_small = platform == "cpu", math.prod(op.kernel) <= slices.UNROLLED
@@ -47,6 +47,10 @@ def _methods(problem: Problem) -> list[Method]:
         found.append(fft.FFT)
     if is_pointwise and not is_depthwise and (on_cpu or (is_dense and not op.channels_first)):
         found.append(matmul.MATMUL)
+    # On a CPU, many float64 convolutions take ten times as long as their matrix products.
+    is_wide = min(op.in_per_group, op.out_per_group) >= 32 and is_small and not is_pointwise
+    if on_cpu and is_dense and is_wide and problem.dtype.itemsize == 8:
+        found.append(matmul.BY_TAP)
     if would_gather:
         found.append(slices.SLICES if op.is_depthwise else matmul.BY_TAP)
     elif has_bad_dw:
@@ -57,4 +61,4 @@ def _methods(problem: Problem) -> list[Method]:
     return list(dict.fromkeys(found))
 
 
-BACKEND = Backend("", None, lambda problem: None, {"convolution": _methods})
+BACKEND = Backend("", None, lambda problem: None, {"convolution": methods})

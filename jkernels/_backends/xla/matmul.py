@@ -23,7 +23,9 @@ def _pointwise(
     }
     x = window.shifted(op, window.padded(op, x), tap or (0,) * op.rank)
     x, inputs, outputs = _by_group(problem, x), op.in_per_group, op.out_per_group
-    if op.channels_first:
+    if op.channels_first and problem.groups == x.shape[-1] == 1:
+        y = jnp.einsum("ni,oi->no", x.reshape(-1, inputs), w.reshape(outputs, inputs), **options)
+    elif op.channels_first:
         # Repeating w for each image spares a transposition of the result.
         w = jnp.broadcast_to(w.reshape(-1, outputs, inputs), (*x.shape[:2], outputs, inputs))
         y = jnp.einsum("ngoi,ngip->ngop", w, x, **options)

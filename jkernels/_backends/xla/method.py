@@ -24,25 +24,27 @@ class Method(Kernel):
     input_gradient: Callable[..., Array]  # of dz and w
     weight_gradient: Callable[..., Array]  # of x and dz
 
+    def view(self, problem: Problem) -> Problem:
+        is_free = problem.platform == "cpu" and not (problem.auto_sharded or problem.exporting)
+        return problem.replace(op=problem.op.simplified(problem.groups)) if is_free else problem
+
     def run(self, problem: Problem, configuration: Configuration, arrays: Arrays) -> Arrays:
         op, one = problem.op, self._backward if problem.op.is_backward else self._forward
-        own = {name: a for name, a in arrays.items() if name not in op.epilogue.operands}
         if problem.is_empty:
             types = {n: problem.result_dtype(n) for n in problem.results if n != "dbias"}
             found = {name: jnp.zeros(problem.shape(name), dtype) for name, dtype in types.items()}
-        elif problem.weight_batch == 1:
-            found = one(problem, **{name: array[0] for name, array in own.items()})
-            found = {name: array[None] for name, array in found.items()}
-        else:
-            found = jax.vmap(functools.partial(one, problem))(**own)
-        if op.is_backward or not op.epilogue:
-            return found
-        z = found["y"].astype(sum_dtype(problem.dtype))
-        return op.finish(op.epilogue, z, arrays, problem.results, problem.dtype)
+            return found if op.is_backward else _finished(problem, found["y"], arrays)
+        if problem.weight_batch > 1:
+            return jax.vmap(functools.partial(one, problem))(**arrays)
+        # With a leading axis of 1 in the epilogue, XLA's CPU backend may copy y.
+        found = one(problem, **{name: array[0] for name, array in arrays.items()})
+        return {name: array[None] for name, array in found.items()}
 
-    def _forward(self, problem: Problem, x: Array, w: Array, **packing: Array) -> Arrays:
-        dtype = sum_dtype(problem.dtype) if problem.op.epilogue else problem.dtype
-        return {"y": self.correlate(problem, x, w, dtype=dtype, **packing)}
+    def _forward(self, problem: Problem, x: Array, w: Array, **others: Array) -> Arrays:
+        epilogue = problem.op.epilogue
+        packing = {name: array for name, array in others.items() if name not in epilogue.operands}
+        dtype = sum_dtype(problem.dtype) if epilogue else problem.dtype
+        return _finished(problem, self.correlate(problem, x, w, dtype=dtype, **packing), others)
 
     def _backward(self, problem: Problem, dy: Array, **others: Array) -> Arrays:
         saved, x, w = (others.pop(name, None) for name in ("saved", "x", "w"))
@@ -55,6 +57,13 @@ class Method(Kernel):
         if x is not None:
             found["dw"] = self.weight_gradient(problem, x, dz, dtype=sum_dtype(dy.dtype), **others)
         return found
+
+
+def _finished(problem: Problem, z: Array, arrays: Arrays) -> Arrays:
+    op, dtype = problem.op, problem.dtype
+    if not op.epilogue:
+        return {"y": z}
+    return op.finish(op.epilogue, z.astype(sum_dtype(dtype)), arrays, problem.results, dtype)
 
 
 def working_dtype(problem: Problem, first: jnp.dtype, *others: jnp.dtype) -> jnp.dtype:

@@ -5,11 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkernels._core import Arrays, Axis, cdiv
+from jkernels._core import Arrays, Axis, Names, cdiv
 from jkernels._core.op import Layout, Op, Problem
 
 Precision = tuple[lax.Precision, lax.Precision] | None
@@ -113,6 +114,53 @@ class Convolution(Op):
             precision=self.lax_precision,
         )
         return {"y": y}
+
+    def widened(self, times: int, mapped: list[str], arrays: Arrays, results: Names) -> Self | None:
+        """Many filters on one x are one layer with all of their outputs."""
+        like_x = {name for name in (*arrays, *results) if _LIKE.get(name, name) == "x"}
+        of_weights = any(not self.layout(name).batched for name in (*mapped, *results))
+        if (
+            not like_x
+            or like_x & {*mapped, *results}
+            or not of_weights
+            or self.panel
+            or self.packed
+        ):
+            return None
+        types = [jax.typeof(array) for array in arrays.values()]
+        x = arrays[min(like_x)]
+        is_plain = (
+            all(t.sharding.mesh.empty for t in types) and isinstance(times, int) and times > 1
+        )
+        if (
+            not is_plain
+            or self.groups("x", x.shape) > 1
+            or self.implementation not in (None, "cpu")
+        ):
+            return None
+        return self.replace(out_per_group=times * self.out_per_group)
+
+    def simplified(self, groups: int) -> Self:
+        """The same sums of the same flat arrays, with as few axes as can be.
+
+        An axis that the kernel covers exactly is more input channels, if it lies next to those.
+        """
+
+        def is_covered(a: Axis) -> bool:
+            return a.out_size == 1 and a.low == 0 and a.taps == a.extent == a.size
+
+        axes = [a for a in self.axes if not (is_covered(a) and a.size == 1)]
+        inner, inputs = 0 if self.channels_first else -1, self.in_per_group
+        while (
+            axes
+            and groups == 1
+            and not self.panel * self.channels_first
+            and is_covered(axes[inner])
+        ):
+            inputs *= axes.pop(inner).size
+        if self.packed or len(axes) == self.rank:
+            return self
+        return self.replace(axes=tuple(axes) or (Axis(1, 1),), in_per_group=inputs)
 
     def prepared(self, w: np.ndarray, panel: int) -> tuple[Self, np.ndarray]:
         """The op that takes "panels" in place of this ungrouped w, and those."""

@@ -7,7 +7,7 @@ import numpy as np
 
 import jkernels as jk
 from jkernels._backends.cpu import choice
-from jkernels._backends.cpu.igemm import IGEMM, WINOGRAD
+from jkernels._backends.cpu.igemm import IGEMM, IGEMM_LAST, WINOGRAD
 from jkernels._ops.conv import sequence
 from tests.cases import ACTIVATIONS, Case
 
@@ -42,6 +42,24 @@ EDGES = [
     Case((1, 2, 5, 3), (3, 3), padding=((200, 900), (1, 1)), **FIRST),
     _conv((1, 2, 2, 3), (3, 3), 1, 5, padding=((40, 0), (0, 3))),
     _conv((1, 90, 2, 3), (1, 1), 1, 5, stride=(50, 1), **FIRST),
+]
+
+# Few channels and long filters, in each way that they are woven into rows and split by a stride.
+FILTERS = [
+    case.but(dtype=dtype, activation="relu" if dtype == "float32" else None)
+    for case, dtypes in [
+        (Case((1, 3000, 1), (257,)), "float32 float64"),
+        (Case((3, 700, 2), (129,), padding="CAUSAL"), "bfloat16 float64"),
+        (Case((2, 20, 1), (300,), padding=299), "float32"),
+        (_conv((2, 500, 3), (70,), 1, 2, padding="VALID", **FIRST), "float32 float64"),
+        (Case((2, 4000, 1), (101,), stride=16), "float32 float64"),
+        (Case((1, 70, 90, 3), (1, 11)), "float16 float64"),
+        (Case((1, 90, 70, 4), (11, 3), stride=(1, 2)), "float32"),
+        (Case((1, 60, 75, 1), (15, 15)), "float64"),
+        (_conv((2, 30, 41, 3), (1, 1), 1, 1), "float32 float64"),
+        (_conv((1, 5, 9, 11, 6), (2, 3, 3), 2, 19, stride=(1, 3, 2), dilation=2), "float64"),
+    ]
+    for dtype in dtypes.split()
 ]
 
 # Each has several blocks and tasks.
@@ -171,5 +189,6 @@ def random_layers(seed, count):
 
 def kernels_for(problem):
     """The packed GEMM is not for depthwise layers. It has more cases in inference.py."""
-    left_out = (IGEMM, WINOGRAD) if problem.op.is_depthwise else ()
-    return [k for k in choice.kernels(problem) if k not in left_out and not k.unsupported(problem)]
+    left_out = (IGEMM_LAST, *(IGEMM, WINOGRAD) * problem.op.is_depthwise)
+    kernels = [kernel for kernel in choice.KERNELS if kernel not in left_out]
+    return [k for k in kernels if not (k.unsupported(problem) or k.unsupported(k.view(problem)))]

@@ -9,6 +9,7 @@ import jkernels as jk
 from jkernels._backends import DEFINITION
 from jkernels._backends.cpu import library
 from jkernels._backends.cpu.call import call
+from jkernels._backends.cpu.gemm import GEMM
 from jkernels._backends.cpu.igemm import IGEMM, WINOGRAD
 from jkernels._core import primitive
 from jkernels._core.kernel import Configuration
@@ -84,9 +85,9 @@ def test_winograd_is_not_taken_where_rounding_matters():
         return entry.candidate.configuration.kernel
 
     assert kernel() is WINOGRAD
-    assert kernel(precision="highest") is kernel(padding=((2, 0), (1, 1))) is IGEMM
+    assert {kernel(precision="highest"), kernel(padding=((2, 0), (1, 1)))} <= {IGEMM, GEMM}
     with jax.default_matmul_precision("highest"):
-        assert kernel() is IGEMM
+        assert kernel() in (IGEMM, GEMM)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

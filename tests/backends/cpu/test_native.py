@@ -9,14 +9,16 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 from jkernels._backends.cpu import library
+from jkernels._backends.cpu.fir import FFT
 from jkernels._core.kernel import Configuration
 from jkernels._ops.conv.passes import Backward
 from tests.backends.cpu import between, inference
-from tests.backends.cpu.cases import EDGES, LARGE, PACKED, kernels_for, random_layers
+from tests.backends.cpu.cases import EDGES, FILTERS, LARGE, PACKED, kernels_for, random_layers
 from tests.cases import GENERAL, SHARED, assert_close, assert_matches_reference
 from tests.epilogues import Fused
 
@@ -69,21 +71,24 @@ def decode(output, results):
 
 def training_step(case, kernel):
     """The bytes of its two calls, and the check of their output."""
+    case = case.but(bias=False) if kernel is FFT else case  # It finds no dbias.
     (x, w, bias, dy), problem = case.draw(), case.problem("cpu")
+    biases = {"bias": bias} if case.bias else {}
     packing = {"segment_positions": case.segment_positions} if problem.op.packed else {}
     _, steps = problem.op.epilogue.split_at_nonlinearity()
     if not steps.nonlinearity.saves_output(x.dtype):
         problem = problem.replace(results=("y", "derivative"))
     op = Backward(**{f.name: getattr(problem.op, f.name) for f in dataclasses.fields(Backward)})
-    back = problem.replace(op=op.replace(epilogue=steps), results=("dx", "dw", "dbias"))
-    forward, outputs = encode(problem, kernel, {"x": x, "w": w, "bias": bias} | packing)
+    results = "dx", "dw", *["dbias"] * case.bias
+    back = problem.replace(op=op.replace(epilogue=steps), results=results)
+    forward, outputs = encode(problem, kernel, {"x": x, "w": w} | biases | packing)
     saved = {"saved": dy} if steps else {}  # only for its size
     backward, gradients = encode(back, kernel, {"dy": dy, "x": x, "w": w} | saved | packing)
 
     def check(output):
-        y, (dx, dw, dbias) = decode(output, outputs)["y"], decode(output, gradients).values()
-        dw = kernel.backward_weights(back, dw, undo=True)
-        assert_matches_reference(case, y, (dx, dw, dbias))
+        y, found = decode(output, outputs)["y"], decode(output, gradients)
+        dw = kernel.backward_weights(back, found["dw"], undo=True)
+        assert_matches_reference(case, y, (found["dx"], dw, found.get("dbias")))
 
     return forward + backward, check
 
@@ -101,9 +106,12 @@ def run(command, given=b""):
 
 def check_isas(driver, isas, cases, other_threads=()):
     calls = []
-    for index, case in enumerate(case.but(bias=True, weight_dtype="float32") for case in cases):
+    for index, case in enumerate(cases):
+        is_wide = case.dtype == "float64"  # and so has no epilogue
+        case = case.but(bias=not is_wide, weight_dtype=None if is_wide else "float32")
         problem = case.problem("cpu")
-        makers = [training_step, *[with_every_step] * (index % 3 == 0 and not problem.op.packed)]
+        has_steps = index % 3 == 0 and not (problem.op.packed or is_wide)
+        makers = [training_step, *[with_every_step] * has_steps]
         calls += [(case, k, *make(case, k)) for make in makers for k in kernels_for(problem)]
     given, outputs = b"".join(call[2] for call in calls), []
     for isa in isas:
@@ -164,6 +172,8 @@ def test_under_address_sanitizer(tmp_path, monkeypatch):
     names = use_isas_of([driver], monkeypatch)
     assert {"portable", "wide"} <= set(names)
     check_isas([driver], names, SHARED + GENERAL + EDGES + PACKED + random_layers(3, 40))
+    with jax.enable_x64():
+        check_isas([driver], names, FILTERS, other_threads=["1"])
     check_isas([driver], names[:1], LARGE, other_threads=["1"])
     check_inference([driver], names, inference.ALL + between.ALL, other_threads=("1", "2"))
 
@@ -181,4 +191,6 @@ def test_neon_under_qemu(tmp_path, require, monkeypatch):
     )
     assert use_isas_of([qemu, driver], monkeypatch)[0] == "neon"
     check_isas([qemu, driver], ["neon"], SHARED + EDGES[::3] + PACKED[::3] + random_layers(4, 15))
+    with jax.enable_x64():
+        check_isas([qemu, driver], ["neon"], FILTERS[1::3])
     check_inference([qemu, driver], ["neon"], (inference.ALL + between.ALL)[::5])

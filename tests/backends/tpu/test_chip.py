@@ -53,7 +53,7 @@ def test_other_sizes(case):
         layer
         for suite in ("all", "pointwise")
         for layer in layers.parse(suite, [5])
-        if layer.rank < 3 and layer.taps**layer.rank <= MAX_TAPS
+        if layer.rank < 3 and math.prod(layer.kernel) <= MAX_TAPS
     ],
     ids=lambda layer: layer.name,
 )

@@ -1,6 +1,7 @@
 """The whole way to TPU machine code, with the real compiler and no TPU. See tests/compile-tpu."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -97,7 +98,7 @@ def test_model_layers(name, chip):
     shapes = (*layer.shapes(None), layer.w_shape[-1:])
     step = training(functools.partial(getattr(jk, layer.op), **options))
     args = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-    if layer.rank == 3 or layer.taps**layer.rank > MAX_TAPS:
+    if layer.rank == 3 or math.prod(layer.kernel) > MAX_TAPS:
         with pytest.raises(ValueError, match=r"cannot run.*(1D and 2D|up to 64 taps)"):
             kernels(chip, step, *args)
     else:
