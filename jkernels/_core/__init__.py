@@ -8,3 +8,4 @@ from jkernels._core.epilogue import Activation, Epilogue, Nonlinearity, sum_dtyp
 from jkernels._core.geometry import Axis, cdiv, round_up
 from jkernels._core.kernel import Backend, Configuration, Kernel
 from jkernels._core.op import Arrays, Names
+from jkernels._core.placement import Device

@@ -8,19 +8,28 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from jkernels._core import choice, sharding
+from jkernels._core import choice, placement, sharding
 from jkernels._core.kernel import Configuration
 from jkernels._core.op import Arrays, Names, Op, Problem
 
 
 def describe(
-    op: Op, name: str, like: Any, results: Names, platform: str, devices: int = 1
+    op: Op,
+    name: str,
+    like: Any,
+    results: Names,
+    platform: str,
+    devices: int = 1,
+    client: Any = None,
 ) -> Problem:
     """What one device has to do, given the type of the batched operand `name`."""
     shape = sharding.local_shape(op, name, like)
     weight_batch, batch = map(math.prod, op.leading(name, shape))
     sizes = weight_batch, batch, op.groups(name, shape)
-    return Problem(op, results, *sizes, like.dtype, platform, sharding.is_auto(like, devices))
+    device = placement.target(platform, like.sharding.mesh, client)
+    return Problem(
+        op, results, *sizes, like.dtype, platform, sharding.is_auto(like, devices), device
+    )
 
 
 def run(problem: Problem, configuration: Configuration, arrays: Arrays) -> Arrays:
@@ -67,8 +76,11 @@ def lower(
     like, module = ctx.avals_in[0], ctx.module_context
     axes: Any = module.axis_context  # Inside shard_map it has a mesh instead of a count.
     devices = axes.num_devices if hasattr(axes, "num_devices") else axes.mesh.size
-    problem = describe(op, operands[0], like, results, platform, devices)
-    problem = problem.replace(exporting=module.lowering_parameters.for_export)
+    problem = describe(op, operands[0], like, results, platform, devices, module.backend)
+    problem = problem.replace(
+        exporting=module.lowering_parameters.for_export,
+        offloaded=platform == "cpu" and platform not in module.platforms,
+    )
     function = as_function(problem, choice.choose(problem).configuration, operands, like)
 
     # Which manual axes an array varies over has been checked, and is no concern of a kernel's.

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jkernels._core.epilogue import Epilogue, sum_dtype
+from jkernels._core.placement import Device
 
 Names = tuple[str, ...]
 Arrays = dict[str, Array]
@@ -193,7 +194,9 @@ class Problem(Generic[OpType]):
     dtype: jnp.dtype
     platform: str
     auto_sharded: bool = False
+    device: Device = Device()  # noqa: RUF009 (it is immutable)
     exporting: bool = False
+    offloaded: bool = False  # to the host, from an accelerator's program
     has_constant_weights: bool = False  # which will be prepared, if the chosen kernel can use that
 
     @property

@@ -8,6 +8,8 @@ from jkernels._core.op import Problem
 def _unsupported(problem: Problem) -> str | None:
     if problem.dtype not in library.TYPES:
         return f"it takes only floats of 16, 32 and 64 bits, and x is {problem.dtype}"
+    if problem.offloaded:
+        return "under compute_on, an accelerator's client would have to find its handler"
     return library.load().missing
 
 

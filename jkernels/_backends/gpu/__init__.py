@@ -13,7 +13,7 @@ def _unsupported(problem: Problem) -> str | None:
         return "it takes only bfloat16, float16 and float32, and x is float64"
     if jax.__version_info__ < (0, 11, 2):
         return f"it needs JAX 0.11.2 or later, and this is {jax.__version__}"
-    gpu = device.target()
+    gpu = device.Gpu.of(problem.device)
     if gpu.generation is not None and gpu.generation < device.HOPPER:
         return f"it needs compute capability 9.0 or later, which {gpu.name} lacks"
     return None

@@ -154,9 +154,5 @@ def broadcast(value: jax.Array, axis: int, shape: Sequence[int], layout: Any) ->
 
 
 def fetch(gmem: Any, smem: Any, barrier: Any) -> None:
-    """Starts a TMA copy, which reads zeros outside the array.
-
-    Mosaic drops the index of an axis on which both the array and the copy have size 1, so such a
-    copy must not lie outside the array.
-    """
+    """Starts a TMA copy, which reads zeros outside the array."""
     plgpu.copy_gmem_to_smem(gmem, smem, barrier, oob_mode=plgpu.OOBFillMode.ZEROS)

@@ -1,17 +1,14 @@
-"""The GPU that a program is being compiled for, and Hopper's limits."""
+"""The GPU that a program is being compiled for, and its limits."""
 
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
-from jax.extend import backend
+from jkernels._core import Device
 
 HOPPER = 9
 THREADS = 128  # of a block: one warpgroup
-MULTIPROCESSORS = 132
 CYCLES_PER_MICROSECOND = 1980
-SHARED_BYTES = 227 * 1024
 REGISTERS = 65536
 MAX_COPY_SIDE = 256
 MAX_INDEX = 2**31 - 2**10
@@ -20,20 +17,31 @@ MAX_INDEX = 2**31 - 2**10
 MAX_PARTIALS = 1 / 5
 
 
+# Major compute capabilities by name, for lowering ahead of time.
+_GENERATIONS = {
+    r"\bG?H(100|200|800|20)\b": HOPPER,
+    r"\bG?B[123]00\b": 10,
+    r"\bRTX 50[5-9]0|\bRTX PRO\b|\bGB10\b": 12,
+}
+
+
 class Gpu(NamedTuple):
-    name: str
-    generation: int | None  # the major compute capability, where it is known
+    """What is not known is taken from an H100."""
 
+    name: str = "an unknown GPU"
+    generation: int | None = None  # the major compute capability
+    multiprocessors: int = 132
+    shared_bytes: int = 227 * 1024
 
-def target() -> Gpu:
-    abstract, real = jax.sharding.get_abstract_mesh().abstract_device, backend.get_default_device()
-    name = real.device_kind if abstract is None else abstract.device_kind
-    if name == real.device_kind and hasattr(real, "compute_capability"):
-        return Gpu(name, int(real.compute_capability.split(".")[0]))
-    # Lowering ahead of time, with no such card at hand.
-    if re.search(r"\bG?H(100|200|800|20)\b", name):
-        return Gpu(name, HOPPER)
-    return Gpu(name if name.startswith("NVIDIA") else "an unknown GPU", None)
+    @classmethod
+    def of(cls, device: Device) -> "Gpu":
+        stated = re.match(r"\d+(?=\.)", device.compute_capability or "")
+        named = (number for names, number in _GENERATIONS.items() if re.search(names, device.kind))
+        generation, usual = int(stated[0]) if stated else next(named, None), cls()
+        shared = device.shared_bytes or (99 * 1024 if generation == 12 else usual.shared_bytes)
+        return cls(
+            device.kind or usual.name, generation, device.cores or usual.multiprocessors, shared
+        )
 
 
 def together(ranked: Sequence[Sequence[Any]]) -> list[tuple]:
@@ -41,9 +49,9 @@ def together(ranked: Sequence[Sequence[Any]]) -> list[tuple]:
     return list(zip(*ranked, strict=False)) or [()]
 
 
-def lacks_wgmma() -> str | None:
+def lacks_wgmma(device: Device) -> str | None:
     """The reason, if the GPU is known not to have Hopper's own tensor-core instructions."""
-    gpu = target()
+    gpu = Gpu.of(device)
     if gpu.generation in (None, HOPPER):
         return None
     return f"it uses the tensor-core instructions of Hopper, which {gpu.name} lacks"

@@ -21,7 +21,7 @@ class HopperKernel(Kernel):
         return epilogue.matching(("bias", "activation", "clamp"), ACTIVATIONS)
 
     def not_preferred(self, problem: Problem) -> str | None:
-        gpu = device.target()
+        gpu = device.Gpu.of(problem.device)
         if gpu.generation != device.HOPPER:
             return f"it is tuned for Hopper, and this is {gpu.name}"
         return self.unmeasured(problem)

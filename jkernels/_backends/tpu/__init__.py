@@ -14,8 +14,8 @@ def _unsupported(problem: Problem) -> str | None:
         return f"it takes only bfloat16 and float32, and x is {problem.dtype}"
     if jax.__version_info__ < (0, 11, 2):
         return f"it needs JAX 0.11.2 or later, and this is {jax.__version__}"
-    if chip := device.too_old():
-        return f"it needs TPU v5 or later, and this is {chip}"
+    if device.is_too_old(problem.device):
+        return f"it needs TPU v5 or later, and this is {problem.device.kind}"
     if problem.auto_sharded:
         return "XLA cannot divide it over Auto mesh axes, though Explicit axes and shard_map can"
     return None

@@ -2,10 +2,7 @@
 
 import re
 
-import jax
-from jax.extend import backend
-
-from jkernels._core import cdiv
+from jkernels._core import Device, cdiv
 
 SUBLANES, LANES = 8, 128  # of a register of float32
 PACKED_SUBLANES = 16  # of a register of bfloat16
@@ -20,10 +17,9 @@ MAX_INDEX = 2**30
 STEP_REGISTERS = 512
 
 
-def too_old() -> str | None:
-    """The chip's name, if it is known to be older than v5."""
-    device = jax.sharding.get_abstract_mesh().abstract_device or backend.get_default_device()
-    return device.device_kind if re.match(r"TPU v[2-4]\b", device.device_kind) else None
+def is_too_old(device: Device) -> bool:
+    """Whether it is known to be older than v5."""
+    return bool(re.match(r"TPU v[2-4]\b", device.kind))
 
 
 def even_part(size: int, most: int, multiple: int = 1) -> int:

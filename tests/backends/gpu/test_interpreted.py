@@ -10,7 +10,7 @@ from jkernels._backends.gpu import epilogue
 from jkernels._backends.gpu.stencil import Stencil
 from jkernels._backends.gpu.stencil.tile import Tile
 from jkernels._core.epilogue import Activation, Nonlinearity
-from tests.backends.gpu.cases import FORCED, SEQUENCES, default, forcing
+from tests.backends.gpu.cases import FIRST, FORCED, SEQUENCES, default, forcing
 from tests.cases import SHARED, Case, assert_close, check_on, sweep
 from tests.epilogues import Fused
 from tests.kernels import on_kernels
@@ -41,6 +41,7 @@ def run(interpret):
     return call
 
 
+EVERY_STEP = ("bias", "scale", "bias", "residual", "relu6")
 DTYPES = ("bfloat16", "float32", "float16")
 
 
@@ -64,24 +65,34 @@ def test_segments_state_and_decoding(case, run):
 
 
 def test_steps_that_it_does_not_fuse(run):
-    fused = Fused(Case((1, 2, 3, 8), (2, 2), dtype="bfloat16"), ("bias", "residual", "tanh"))
+    fused = Fused(Case((1, 2, 3, 8), (2, 2), dtype="bfloat16"), ("residual", "bias", "tanh"))
     fused.assert_matches_reference(*run(fused.both_ways(), *fused.draw()))
 
 
 @pytest.mark.parametrize(
-    ("case", "steps"),
+    ("case", "steps", "tile"),
     [
-        (Case((1, 2, 3, 8), (2, 2), dtype="bfloat16"), ("bias", "scale", "bias", "relu6")),
-        (Case((1, 2, 3, 3), (2, 2), multiplier=2, layout="channels_first"), ("scale", "silu")),
+        (Case((3, 2, 3, 8), (2, 2), dtype="bfloat16"), EVERY_STEP, Tile(2, 1, 32, 1, 3, 2)),
+        (
+            Case((1, 2, 3, 3), (2, 2), multiplier=2, layout=FIRST),
+            ("scale", "residual", "silu"),
+            None,
+        ),
+        (
+            Case((1, 4, 2, 8), (3, 2), dilation=2),
+            ("residual",),
+            Tile(2, 1, 32, 1, 1, 2, (1, 1, 2), True),
+        ),
+        (Case((1, 7, 3), (5,), layout=FIRST), EVERY_STEP, Tile(1, 1, 32, 1, chunk=(1, 1, 3))),
     ],
     ids=str,
 )
-def test_the_stencil_fuses_a_scale(case, steps, run):
+def test_the_stencil_fuses_a_scale_and_a_residual(case, steps, tile, run):
     fused = Fused(case, steps)
     arrays, _ = fused.draw()
     assert Stencil().fused_steps(fused.op.epilogue) == len(steps)
     both = jax.tree.map(lambda array: np.stack([array, -array]), arrays)
-    y = run(jax.vmap(fused.layer()), both)
+    y = run(jax.vmap(fused.layer()), both, tile=tile)
     assert_close(y[0], fused.expected(arrays))
     assert_close(y[1], fused.expected(jax.tree.map(np.negative, arrays)))
 

@@ -2,20 +2,26 @@
 
 import contextlib
 import functools
+import re
+import types
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import pytest
+from jax.experimental.compute_on import compute_on
 
 import jkernels as jk
 from benchmarks import layers
+from jkernels._backends.gpu.device import Gpu
 from jkernels._backends.gpu.hopper import ACTIVATIONS
 from jkernels._backends.gpu.matmul import Matmul
 from jkernels._backends.gpu.stencil import Stencil
 from jkernels._backends.gpu.toeplitz import Toeplitz
-from jkernels._core import choice
+from jkernels._core import choice, placement
 from tests.backends.gpu.cases import FIRST, FORCED, SEQUENCES
 from tests.cases import SHARED, Case
+from tests.epilogues import Fused
 from tests.plain import BIAS, WS, XS, W, gradient, ours
 from tests.sequences import with_gradients
 
@@ -36,8 +42,8 @@ def on(card="NVIDIA H100 80GB HBM3"):
         yield
 
 
-def lowered(f, *args):
-    return jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+def lowered(f, *args, platform="cuda"):
+    return jax.jit(f).trace(*args).lower(lowering_platforms=(platform,)).as_text()
 
 
 def kernels(f, *args):
@@ -120,6 +126,85 @@ def test_with_x64_enabled(name):
 def test_a_ragged_tile_is_never_stored_by_a_plain_copy(case):
     """Mosaic picks one for a tile that is one stretch of memory, and it overruns the next row."""
     assert "cp.async.bulk.global" not in lowered(*layer(case, implementation="mosaic_gpu"))
+
+
+def test_a_copy_outside_a_single_plane_keeps_its_index():
+    """dy has one plane. Without that index, its copies would have four, and read it for padding."""
+    case = Case((2, 3, 33, 33, 64), (3, 3, 3), dilation=(1, 6, 6), padding=((0, 0), (6, 6), (6, 6)))
+    f, *args = layer(case.but(dtype="bfloat16"), implementation="mosaic_gpu")
+    dy = jax.eval_shape(f, *args)
+    text = lowered(lambda dy, *args: jax.vjp(f, *args)[1](dy), dy, *args)
+    ranks = set(re.findall(r"cp\.async\.bulk\.tensor\.(\d)d", text))
+    assert "5" in ranks and "4" not in ranks
+
+
+@pytest.mark.parametrize("name", ["steps and stages", "channels first, in chunks", "phases"])
+def test_a_scale_and_a_residual_are_fused(name):
+    fused = Fused(FORCED[name].case, ("scale", "bias", "residual", "silu"))
+    text = lowered(fused.layer("mosaic_gpu"), fused.draw()[0])
+    assert text.count("custom_call @mosaic_gpu") == 1
+    assert "stablehlo.multiply" not in text
+
+
+@pytest.mark.parametrize(
+    "name", ["28/256/29", "112/32/3", "56/96/7", "33/2048/3d12", "L2048/1536/4c"]
+)
+def test_tiles_fit_the_shared_memory_of_the_card(name, monkeypatch):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    sizes, launch = [], plgpu.kernel
+
+    def spy(*args, scratch_types, **options):
+        arrays = [own for own in scratch_types.values() if hasattr(own, "dtype")]
+        sizes.append(sum(np.prod(own.shape) * np.dtype(own.dtype).itemsize for own in arrays))
+        return launch(*args, scratch_types=scratch_types, **options)
+
+    monkeypatch.setattr(plgpu, "kernel", spy)
+    (one,) = layers.parse(name, [32])
+    case = Case((32, *one.sizes, one.channels), one.kernel, activation="silu", **one.options)
+    with on("NVIDIA GeForce RTX 5090"):
+        lowered(case.both_ways(implementation="mosaic_gpu"), *case.types, case.types[0])
+    assert sizes and max(sizes) < 99 * 1024
+
+
+class Card(NamedTuple):
+    device_kind: str
+    compute_capability: str
+    client: Any
+    platform: str = "gpu"
+    core_count: int = 170
+    shared_memory_per_block_optin: int = 101376
+
+
+def test_the_limits_are_those_of_the_client_that_compiles():
+    cuda = types.SimpleNamespace(platform_version="CUDA 13")
+    cuda.local_devices = lambda: [Card("a new card", "12.0", cuda)]
+    device = placement.target("cuda", jax.sharding.AbstractMesh((), ()), cuda)
+    assert Gpu.of(device) == Gpu("a new card", 12, 170, 101376)
+
+
+def test_lowering_on_a_rocm_host(monkeypatch):
+    card = Card("AMD Instinct MI300X", "gfx942", types.SimpleNamespace(platform_version="rocm 7"))
+    problem = BASE.problem("cuda")
+    monkeypatch.setattr(placement.backend, "get_default_device", lambda: card)
+    for platform in ("cuda", "rocm"):
+        device = placement.target(platform, jax.sharding.AbstractMesh((), ()))
+        assert choice.choose(problem.replace(platform=platform, device=device)).backend == "xla"
+        assert Gpu.of(device).generation is None
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_a_layer_that_is_offloaded_to_the_host_needs_no_handler(platform):
+    f, *args = layer(BASE)
+    on_host = compute_on(f, compute_type="device_host", out_memory_spaces=jax.memory.Space.Device)
+    assert "@jkernels_forward" not in lowered(on_host, *args, platform=platform)
+    assert "@jkernels_forward" in lowered(on_host, *args, platform="cpu")
+
+
+def test_a_16_bit_layer_with_a_bias_runs_lax_in_16_bits():
+    f, *args = layer(POINTWISE.but(op="conv", kernel=(3, 3), activation="silu"))
+    lines = [line for line in lowered(gradient(f), *args).splitlines() if ".convolution" in line]
+    assert len(lines) == 3 and not any("f32" in line for line in lines)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

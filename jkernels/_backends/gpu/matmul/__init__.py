@@ -40,7 +40,7 @@ class Matmul(HopperKernel):
         panels = math.prod(cdiv(n, PANEL) for n in (pixels, op.in_per_group, op.out_per_group))
         if max(pixels, problem.weight_batch * images * panels) >= device.MAX_INDEX:
             return "its coordinates and step numbers are 32-bit, and x is too large for them"
-        return device.lacks_wgmma()
+        return device.lacks_wgmma(problem.device)
 
     def configurations(self, problem: Problem) -> Iterable[Configuration]:
         ranked = [plan.ranked(_product(problem, n)[0]) for n in _OPERANDS if n in problem.results]
@@ -100,7 +100,9 @@ def _product(problem: Problem, result: str) -> tuple[Product, list[str]]:
     results = 1 + ("derivative" in problem.results)
     sums_bias = result == "dw" and "dbias" in problem.results and not op.channels_first
     types = problem.dtype, term_dtype
-    return Product(left, right, axes[result], *sizes, *types, results, sums_bias), ordered
+    return Product(
+        left, right, axes[result], *sizes, *types, device.Gpu.of(problem.device), results, sums_bias
+    ), ordered
 
 
 def _factors(own: Plan, names: list[str], given: Arrays) -> Arrays:

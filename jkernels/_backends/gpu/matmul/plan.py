@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jkernels._backends.gpu.device import MAX_PARTIALS, MULTIPROCESSORS, SHARED_BYTES, THREADS
+from jkernels._backends.gpu.device import MAX_PARTIALS, THREADS, Gpu
 from jkernels._core import cdiv
 
 PANEL = 64  # 16-bit elements in the 128-byte rows that the tensor cores read
@@ -42,6 +42,7 @@ class Product:
     outputs: int
     dtype: jnp.dtype  # of the activations
     term_dtype: jnp.dtype
+    gpu: Gpu
     results: int = 1
     sums_bias: bool = False  # whether it also sums the columns of `right`
 
@@ -144,7 +145,10 @@ class Plan:
 
     @property
     def resident_blocks(self) -> int:
-        return min(SHARED_BYTES // self.shared_bytes, 4 if math.prod(self.tile[:2]) <= 8192 else 2)
+        return min(
+            self.product.gpu.shared_bytes // self.shared_bytes,
+            4 if math.prod(self.tile[:2]) <= 8192 else 2,
+        )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -152,14 +156,14 @@ def ranked(product: Product) -> list[Tile]:
     most = THREADS * (64 if product.rounds_each_step else 128)  # sums in registers
     options = itertools.product((64, 128), (64, 128, 192, 256), (1,), (3, 2, 1), (True, False))
     plans = [Plan(product, Tile(*option)) for option in options if math.prod(option[:2]) <= most]
-    fitting = [plan for plan in plans if plan.shared_bytes <= SHARED_BYTES]
+    fitting = [plan for plan in plans if plan.shared_bytes <= product.gpu.shared_bytes]
     return [plan.tile for plan in sorted(map(_filling_the_card, fitting), key=_cycles)]
 
 
 def _filling_the_card(plan: Plan) -> Plan:
     """With as many splits as are resident at once, unless dw's partial sums are too large."""
     product = plan.product
-    splits = MULTIPROCESSORS * plan.resident_blocks // math.prod(plan.grid)
+    splits = product.gpu.multiprocessors * plan.resident_blocks // math.prod(plan.grid)
     if product.summed == "p":
         pixel = (product.inputs + product.outputs) * product.dtype.itemsize
         partial = 4 * (product.inputs + 1) * product.outputs
@@ -170,7 +174,10 @@ def _filling_the_card(plan: Plan) -> Plan:
 def _cycles(plan: Plan) -> float:
     """Of the busiest multiprocessor, by counting. No timing has checked it."""
     product, tile = plan.product, plan.tile
-    blocks, places = cdiv(math.prod(plan.grid), MULTIPROCESSORS), cdiv(plan.places, tile.splits)
+    blocks, places = (
+        cdiv(math.prod(plan.grid), product.gpu.multiprocessors),
+        cdiv(plan.places, tile.splits),
+    )
     steps, sent = (
         (places, 1) if product.summed == "p" else (places * plan.tiles(product.summed), places)
     )

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from jkernels._backends.convolution import Problem
-from jkernels._backends.gpu.device import MAX_COPY_SIDE, MAX_INDEX, together
+from jkernels._backends.gpu.device import MAX_COPY_SIDE, MAX_INDEX, Gpu, together
 from jkernels._backends.gpu.hopper import ACTIVATIONS, HopperKernel
 from jkernels._backends.gpu.stencil import estimate, tile_choice
 from jkernels._backends.gpu.stencil.span import whole_taps
@@ -37,11 +37,12 @@ class Stencil(HopperKernel):
             return "its coordinates and block numbers are 32-bit, and x is too large for them"
         back = _pass(problem, ("dx", "dw", "dbias"), has_saved=True)
         if not all(map(tile_choice.exists, (work, *_apart(back)))):
-            return "no tile for this kernel size, stride and multiplier fits its registers"
+            return "no tile for this kernel size, stride and multiplier fits in a block"
         return None
 
     def fused_steps(self, epilogue: Epilogue) -> int:
-        return epilogue.matching(("bias", "scale", "shift", "activation", "clamp"), ACTIVATIONS)
+        kinds = "bias", "scale", "shift", "residual", "activation", "clamp"
+        return epilogue.matching(kinds, ACTIVATIONS)
 
     def unmeasured(self, problem: Problem) -> str | None:
         if reason := _unmeasured(problem):
@@ -125,6 +126,8 @@ def _pass(problem: Problem, results: Names, has_saved: bool = False) -> Pass:
         has_saved=backward and has_saved,
         sums_bias={"dw", "dbias"} <= set(results) and all(map(whole_taps, axes)),
         scaled=not backward and bool(op.epilogue.affines()),
+        has_residual=not backward and "residual" in op.epilogue.operands,
+        gpu=Gpu.of(problem.device),
         measured=not _unmeasured(problem),
     )
 

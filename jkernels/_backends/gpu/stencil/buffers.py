@@ -20,7 +20,7 @@ def launch(plan: Plan, epilogue: Nonlinearity, given: Arrays, interpret: Any) ->
 
     The blocks each write a partial sum of dw, so that the total is deterministic.
     """
-    assert not plan.overruns
+    assert plan.copies_are_right
     work, tile, margins = plan.work, plan.tile, plan.margins
     images, sizes = work.weight_batch * work.batch, [axis.out_size for axis in work.axes]
 
@@ -37,6 +37,8 @@ def launch(plan: Plan, epilogue: Nonlinearity, given: Arrays, interpret: Any) ->
         arrays["bias"] = weights.pack(plan, given["bias"], source.dtype)
     if work.computes_dw:
         arrays["x"] = in_3d("x", sizes)
+    if work.has_residual:
+        arrays["residual"] = in_3d("residual", sizes).astype(source.dtype)
     if work.packed:  # The threads read these themselves, and must stay inside the array.
         w_span = plan.spans[2]
         end = w_span.tiles * w_span.targets
@@ -63,6 +65,7 @@ def launch(plan: Plan, epilogue: Nonlinearity, given: Arrays, interpret: Any) ->
     shapes = {
         **dict.fromkeys(SOURCES, (tile.stages, *pixels(plan.source))),
         "x": (tile.stages, *pixels(plan.target)),
+        "residual": (plan.residual_slots, *pixels(plan.target)),
         **dict.fromkeys(RESULTS, pixels(plan.target)),
         # Copies move multiples of 128 bytes.
         "taps": (tile.stages if plan.walks_chunks else 1, pl.align_to(plan.taps, 4), width),
@@ -84,7 +87,12 @@ def launch(plan: Plan, epilogue: Nonlinearity, given: Arrays, interpret: Any) ->
 
 def _arrivals(plan: Plan, arrays: dict[str, jax.Array]) -> tuple[int, int]:
     """The copies that TMA makes for each step, and at the start."""
-    tiles = [plan.source if name in SOURCES else plan.target for name in FETCHED if name in arrays]
-    copies = sum(math.prod(buffer.sizes[: plan.axes_apart]) for buffer in tiles)
-    weights = ("taps" in arrays) + ("bias" in arrays)
-    return copies * plan.work.uses_tma + plan.walks_chunks, weights - plan.walks_chunks
+
+    def copies(name: str) -> int:
+        tile = plan.source if name in SOURCES else plan.target
+        return (name in arrays and plan.work.uses_tma) * math.prod(tile.sizes[: plan.axes_apart])
+
+    taps, tiles = "taps" in arrays, sum(map(copies, FETCHED))
+    if plan.walks_chunks:
+        return tiles - copies("residual") + taps, copies("residual") + ("bias" in arrays)
+    return tiles, taps + ("bias" in arrays)

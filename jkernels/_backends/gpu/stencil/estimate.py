@@ -13,9 +13,7 @@ import numpy as np
 
 from jkernels._backends.gpu.device import (
     CYCLES_PER_MICROSECOND,
-    MULTIPROCESSORS,
     REGISTERS,
-    SHARED_BYTES,
     THREADS,
 )
 from jkernels._backends.gpu.stencil import overlap
@@ -55,7 +53,7 @@ def code(plan: Plan) -> int:
     if not work.uses_tma:
         sources, targets = overlap.source_pieces(plan), overlap.target_pieces(plan)
         moves = sources.accesses * (1 + work.has_saved) + targets.accesses * (
-            work.results + work.computes_dw
+            work.results + work.reads_targets
         )
     return instructions(plan) + 2 * moves + 6 * plan.taps * work.multiplier * work.computes_dw
 
@@ -63,14 +61,14 @@ def code(plan: Plan) -> int:
 def microseconds(plan: Plan) -> float:
     """A soft maximum of five limits, each in cycles of the busiest multiprocessor."""
     work, tile, grid = plan.work, plan.tile, plan.grid
-    blocks = cdiv(math.prod(grid), MULTIPROCESSORS)
+    blocks = cdiv(math.prod(grid), work.gpu.multiprocessors)
     steps_of_one = plan.places / grid[1] * math.prod(map(_live_chunks, plan.spans)) / grid[2]
     steps = blocks * steps_of_one
     resident = min(
-        SHARED_BYTES // plan.shared_bytes, REGISTERS // (THREADS * registers(plan)), blocks
+        work.gpu.shared_bytes // plan.shared_bytes, REGISTERS // (THREADS * registers(plan)), blocks
     )
     sent = work.results / (steps_of_one if plan.walks_chunks else 1)
-    sources, targets = 1 + work.has_saved, sent + work.computes_dw  # tiles moved in a step
+    sources, targets = 1 + work.has_saved, sent + work.reads_targets  # tiles moved in a step
 
     # A multiprocessor issues for a block's four warps at once, and stalls when it has few blocks.
     if work.uses_tma:
@@ -95,7 +93,7 @@ def microseconds(plan: Plan) -> float:
 
     pixels = math.prod(w.size for w in work.axes) * plan.source.per_group * sources + math.prod(
         w.out_size for w in work.axes
-    ) * plan.target.per_group * (work.results + work.computes_dw)
+    ) * plan.target.per_group * (work.results + work.reads_targets)
     partials = 4 * plan.taps * work.multiplier * tile.channels * math.prod(grid) * work.computes_dw
     whole = work.weight_batch * work.batch * work.channels * work.itemsize * pixels + 2 * partials
     memory = whole / MEMORY_BYTES_PER_CYCLE
@@ -124,7 +122,7 @@ def _accesses(plan: Plan) -> int:
     others = (
         plan.taps * work.multiplier
         if plan.walks_chunks
-        else own * (work.results + work.computes_dw)
+        else own * (work.results + work.reads_targets)
     )
     return _loads(plan) * (1 + work.has_saved) + others
 

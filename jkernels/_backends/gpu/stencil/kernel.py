@@ -26,7 +26,7 @@ from jkernels._backends.gpu.stencil.sums import Sums, Targets
 from jkernels._backends.gpu.transport import Window
 
 SOURCES = ("source", "saved")
-FETCHED = (*SOURCES, "x")
+FETCHED = (*SOURCES, "x", "residual")
 RESULTS = ("target", "derivative")
 
 
@@ -78,7 +78,7 @@ class Block(block.Program):
 
         def one_place(step: _Step, slot: jax.Array, dw: list[jax.Array]) -> list[jax.Array]:
             positions, targets, dw = self.receive(step, slot), self.sums.start(bias), list(dw)
-            store = functools.partial(self.store, targets)
+            store = functools.partial(self.store, targets, self.tiles(slot).get("residual"))
             self.sums.add(self.tiles(slot), chunk, positions, taps, targets, dw, store)
             return dw
 
@@ -113,9 +113,19 @@ class Block(block.Program):
             )
             return targets
 
+        residual = self.smem["residual"].at[0] if self.work.has_residual else None
+        if residual is not None and self.work.uses_tma:
+            for origin, destination in self.boxes("residual", residual, place):
+                block.fetch(origin, destination, self.smem["weights_ready"])
+        elif residual is not None:
+            transport.clear(residual, self.interpreted)
+            plgpu.commit_smem()
+            self.by_threads("residual", residual, place)
+            plgpu.commit_smem()
         self.prime(math.prod(counts), step_at)
         bias = [self.sums.zero() if value is None else value for value in self.bias()]
-        self.store(self.loop(math.prod(counts), step_at, one_chunk, self.sums.start(bias)))
+        targets = self.loop(math.prod(counts), step_at, one_chunk, self.sums.start(bias))
+        self.store(targets, residual)
         plgpu.commit_smem()
         self.send(place)
 
@@ -126,7 +136,7 @@ class Block(block.Program):
         return _Step(self.weight_index * self.work.batch + image, tiles, chunk)
 
     def bias(self) -> list[Any]:
-        """Waits for the weights that are fetched once."""
+        """Waits for what is fetched once."""
         if "weights_ready" in self.smem:
             plgpu.barrier_wait(self.smem["weights_ready"])
         if "bias" in self.smem:
@@ -208,9 +218,9 @@ class Block(block.Program):
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         return positions
 
-    def store(self, targets: Targets, *line: int) -> None:
+    def store(self, targets: Targets, residual: Any, *line: int) -> None:
         if self.results:
-            self.sums.store([self.smem[name] for name in self.results], targets, *line)
+            self.sums.store([self.smem[name] for name in self.results], targets, residual, *line)
 
     def send(self, step: _Step) -> None:
         for name in self.results:
@@ -234,8 +244,10 @@ class Block(block.Program):
         )
 
     def tiles(self, slot: Any) -> block.Refs:
+        """Those of a step. A block that walks through chunks fetches its residual only once."""
         slot = slot if self.tile.stages > 1 else 0
-        return {name: self.smem[name].at[slot] for name in FETCHED if name in self.smem}
+        names = SOURCES if self.plan.walks_chunks else FETCHED
+        return {name: self.smem[name].at[slot] for name in names if name in self.smem}
 
     def starts(self, name: str, step: _Step) -> list[Any]:
         axes = zip(self.plan.spans, step.tiles, step.chunk or (0, 0, 0), strict=True)

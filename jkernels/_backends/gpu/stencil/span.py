@@ -108,8 +108,9 @@ class Span:
         """The reach, rounded up to what can be fetched and divided among the teams."""
         if self.teams > 1:
             return round_up(self.reach, self.period)
-        is_misread = self.axis.size == 1 and self.source_range != (0, 0)  # See block.fetch.
-        return max(self.reach, 1 + is_misread)
+        # A box of two keeps the index. See Plan.copies_are_right.
+        is_padded = self.axis.size == 1 and self.source_range != (0, 0)
+        return max(self.reach, 1 + is_padded)
 
     @functools.cached_property
     def _absolute(self) -> list[Product]:

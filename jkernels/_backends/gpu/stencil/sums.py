@@ -104,7 +104,7 @@ class Sums:
             if line not in last_line:
                 row_is_done(*line)
 
-    def store(self, results: Sequence[Any], targets: Targets, *line: int) -> None:
+    def store(self, results: Sequence[Any], targets: Targets, residual: Any, *line: int) -> None:
         """Applies the epilogue to the targets whose indices begin with `line`."""
         for index, z in targets.items():
             if index[: len(line)] == line:
@@ -112,6 +112,8 @@ class Sums:
                 if self.affine:
                     scale, shift = self.affine[index[3] :: self.plan.work.multiplier]
                     z = z * scale + shift
+                if residual is not None:
+                    z += block.load(self._of_target(residual, index), self.layout).astype(z.dtype)
                 values = epilogue.outputs(
                     Nonlinearity() if self.plan.work.backward else self.epilogue,
                     z,

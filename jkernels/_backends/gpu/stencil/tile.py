@@ -3,9 +3,10 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from jkernels._backends.gpu.device import THREADS
+from jkernels._backends.gpu.device import THREADS, Gpu
 from jkernels._backends.gpu.stencil.span import Span, dilation_phases, span
 from jkernels._core import Axis, cdiv
 
@@ -44,11 +45,18 @@ class Pass:
     has_saved: bool = False  # whether it multiplies dy by the epilogue's derivative
     sums_bias: bool = False
     scaled: bool = False  # whether a scale and a shift follow the bias
+    has_residual: bool = False
+    gpu: Gpu = Gpu()  # noqa: RUF009 (it is immutable)
     measured: bool = False  # whether to keep to the kind of tile that has run on a card
 
     @property
     def taps(self) -> int:
         return math.prod(axis.taps for axis in self.axes)
+
+    @property
+    def reads_targets(self) -> bool:
+        """Whether it fetches an array shaped like the target: x for dw, or a residual."""
+        return self.computes_dw or self.has_residual
 
     @property
     def per_group(self) -> tuple[int, int]:
@@ -114,6 +122,10 @@ class Plan:
         return self.chunks > 1 and not self.work.computes_dw
 
     @property
+    def residual_slots(self) -> int:
+        return 1 if self.walks_chunks else self.tile.stages
+
+    @property
     def places(self) -> int:
         return self.work.batch * math.prod(s.tiles for s in self.spans)
 
@@ -157,7 +169,30 @@ class Plan:
         return max((axis + 1 for axis, s in enumerate(self.spans) if s.gap > 1), default=0)
 
     @property
-    def overruns(self) -> bool:
+    def copies_are_right(self) -> bool:
+        """Whether Mosaic compiles each copy of a tile as meant. The interpreter cannot tell."""
+        return not self.work.uses_tma or not (self._overruns or self._loses_an_index)
+
+    def _box(self, sizes: Sequence[int]) -> list[int]:
+        """What one copy moves of a tile."""
+        return [*[1] * self.axes_apart, *sizes[self.axes_apart :]]
+
+    @property
+    def _loses_an_index(self) -> bool:
+        """Whether a copy that lies outside an array would read or write its only plane instead.
+
+        Mosaic drops the index of an axis on which both the array and the box have size 1.
+        """
+        sources = [(s.axis.size, s.source_range == (0, 0)) for s in self.spans]
+        targets = [(s.axis.out_size, True) for s in self.spans]
+        return any(
+            size == side == 1 and not (starts_inside and whole == 1)
+            for axes, tile in ((sources, self.source.sizes), (targets, self.target.sizes))
+            for (size, starts_inside), side, whole in zip(axes, self._box(tile), tile, strict=True)
+        )
+
+    @property
+    def _overruns(self) -> bool:
         """Whether a ragged tile would be stored over its neighbours.
 
         Mosaic stores a box that is contiguous with a plain copy, which knows nothing of
@@ -165,13 +200,12 @@ class Plan:
         """
         work, per_group = self.work, self.target.per_group
         sizes = [*(w.out_size for w in work.axes), work.channels * per_group]
-        tile = [*self.target.sizes, self.tile.channels * per_group]
-        box = [1] * self.axes_apart + tile[self.axes_apart :]
+        box = self._box([*self.target.sizes, self.tile.channels * per_group])
         is_contiguous = all(
             n == 1 or math.prod(box[a + 1 :]) == math.prod(sizes[a + 1 :])
             for a, n in enumerate(box)
         )
-        return work.uses_tma and work.results > 0 and is_contiguous and self.coverage > 1
+        return work.results > 0 and is_contiguous and self.coverage > 1
 
     @property
     def shared_bytes(self) -> int:
@@ -182,6 +216,7 @@ class Plan:
             *[tile.stages * source] * (1 + work.has_saved),
             *[tile.stages * target, (self.taps + 1) * row] * work.computes_dw,
             *[target] * work.results,
+            *[self.residual_slots * target] * work.has_residual,
             (self.taps + 3) * row * (tile.stages if self.walks_chunks else 1),
             4 * row,
         ]

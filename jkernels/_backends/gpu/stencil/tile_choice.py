@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from jkernels._backends.gpu.device import MAX_COPY_SIDE, MAX_PARTIALS, MULTIPROCESSORS, SHARED_BYTES
+from jkernels._backends.gpu.device import MAX_COPY_SIDE, MAX_PARTIALS
 from jkernels._backends.gpu.stencil import estimate
 from jkernels._backends.gpu.stencil.span import dilation_phases
 from jkernels._backends.gpu.stencil.tile import Pass, Plan, Tile
@@ -150,7 +150,7 @@ def _scheduled(plan: Plan) -> Plan:
     work, steps = plan.work, 1
     if not plan.walks_chunks:
         most = (16 if work.taps > 25 else 8) if work.computes_dw else (4 if work.taps > 7 else 1)
-        steps = max(min(most, math.prod(plan.grid) // (2 * MULTIPROCESSORS)), 1)
+        steps = max(min(most, math.prod(plan.grid) // (2 * work.gpu.multiprocessors)), 1)
     splits = cdiv(plan.places, steps)
     if work.computes_dw:
         sums = plan.chunks * (plan.taps + 1) * plan.grid[-1] * plan.tile.channels * work.multiplier
@@ -161,11 +161,12 @@ def _scheduled(plan: Plan) -> Plan:
     single = Plan(work, plan.tile._replace(steps=cdiv(plan.places, splits)))
     if work.uses_tma and (single.tile.steps > 1 or plan.walks_chunks):
         double = Plan(work, single.tile._replace(stages=2))
-        if 2 * double.shared_bytes <= SHARED_BYTES:
+        if 2 * double.shared_bytes <= work.gpu.shared_bytes:
             return double
     return single
 
 
 def _fits_memory(plan: Plan) -> bool:
     sides = (*plan.source.sizes, *plan.target.sizes) if plan.work.uses_tma else (1,)
-    return max(sides) <= MAX_COPY_SIDE and plan.shared_bytes <= SHARED_BYTES and not plan.overruns
+    fits = max(sides) <= MAX_COPY_SIDE and plan.shared_bytes <= plan.work.gpu.shared_bytes
+    return fits and plan.copies_are_right

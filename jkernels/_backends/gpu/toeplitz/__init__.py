@@ -32,11 +32,11 @@ class Toeplitz(HopperKernel):
         if not all(axis.is_plain for axis in op.axes):
             return "it takes no stride, no dilation, no cropping and no padding beyond the kernel"
         plans = [_plan(problem, backward) for backward in (False, True)]
-        if any(p.shared_bytes > device.SHARED_BYTES or p.width > MAX_WIDTH for p in plans):
+        if any(p.shared_bytes > p.gpu.shared_bytes or p.width > MAX_WIDTH for p in plans):
             return "its matrices and planes must fit in shared memory"
         if IMAGES * max(math.prod(problem.shape(name)[2:]) for name in "xy") >= device.MAX_INDEX:
             return "its offsets within a group of images are 32-bit"
-        return device.lacks_wgmma() or Stencil().unsupported(problem)
+        return device.lacks_wgmma(problem.device) or Stencil().unsupported(problem)
 
     def configurations(self, problem: Problem) -> Iterable[Configuration]:
         if "dw" not in problem.results:
@@ -75,7 +75,7 @@ def _for_dw(problem: Problem) -> Problem:
 def _plan(problem: Problem, backward: bool) -> Plan:
     rows, columns = (axis.transposed if backward else axis for axis in problem.op.axes)
     sizes = problem.weight_batch, problem.batch, problem.groups
-    return Plan(rows, columns, *sizes, problem.op.channels_first)
+    return Plan(rows, columns, *sizes, problem.op.channels_first, device.Gpu.of(problem.device))
 
 
 def _padded_taps(plan: Plan, w: Array, backward: bool) -> Array:

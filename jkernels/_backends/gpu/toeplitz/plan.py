@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from jkernels._backends.gpu import pieces
-from jkernels._backends.gpu.device import CYCLES_PER_MICROSECOND, MULTIPROCESSORS, SHARED_BYTES
+from jkernels._backends.gpu.device import CYCLES_PER_MICROSECOND, Gpu
 from jkernels._core import Axis, cdiv, round_up
 
 IMAGES = 8  # in a group. A shift by one row then moves by whole tiles of the tensor cores.
@@ -22,6 +22,7 @@ class Plan:
     batch: int
     channels: int
     channels_first: bool
+    gpu: Gpu
 
     @property
     def panels(self) -> int:
@@ -67,12 +68,14 @@ class Plan:
 
     @property
     def resident_blocks(self) -> int:
-        return min(SHARED_BYTES // self.shared_bytes, 4)
+        return min(self.gpu.shared_bytes // self.shared_bytes, 4)
 
     @property
     def grid(self) -> tuple[int, int, int]:
         """Blocks along the weight batch, the groups of images, and the channels."""
-        splits = MULTIPROCESSORS * self.resident_blocks // (self.weight_batch * self.channels)
+        splits = (
+            self.gpu.multiprocessors * self.resident_blocks // (self.weight_batch * self.channels)
+        )
         return self.weight_batch, min(max(splits, 1), self.groups), self.channels
 
     def slab_pieces(self, rows: int, columns: int) -> pieces.Pieces:
@@ -93,5 +96,5 @@ class Plan:
         moves = each * IMAGES * (h_axis.size * w_axis.size + 2 * h_axis.out_size * w_axis.out_size)
         waits = 3000 * slabs / self.resident_blocks
         group, start = products + moves + waits, 2 * self.pitch * self.matrices + 2000
-        blocks = cdiv(math.prod(self.grid), MULTIPROCESSORS)
+        blocks = cdiv(math.prod(self.grid), self.gpu.multiprocessors)
         return blocks * (start + group * cdiv(self.groups, self.grid[1])) / CYCLES_PER_MICROSECOND
