@@ -17,7 +17,7 @@ from scipy import ndimage, signal
 
 import jkernels as jk
 from benchmarks.with_jax import describe
-from jkernels._cli.timing import median_seconds
+from jkernels._tune.timing import median_seconds
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-11}  # of the largest output
 PEERS = ("jax", "scipy", "opencv")

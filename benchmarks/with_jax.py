@@ -21,10 +21,8 @@ from benchmarks.check import Work
 from benchmarks.layers import Layer
 from jkernels import _cli
 from jkernels._cli import plain
-from jkernels._cli.timing import median_seconds
 from jkernels._cli.trial import Trial
-
-_QUEUE_SECONDS = 0.01
+from jkernels._tune.timing import call_seconds, median_seconds
 
 
 def describe() -> dict[str, str]:
@@ -46,7 +44,7 @@ def measure(contender: str, work: Work, budget: float, **options: Any) -> float:
     """`options` are a `layout` and, for jkernels, an `implementation` and `constant_weights`."""
     run, args = prepare(contender, work, **options)
     work.check(run(*args), channels_first=options["layout"] == "channels_first")
-    return _seconds(run, args, budget)
+    return seconds(run, args, budget)
 
 
 def prepare(contender: str, work: Work, **options: Any) -> tuple[Callable[..., Any], list[Any]]:
@@ -71,10 +69,10 @@ def measure_trial(trial: Trial, budget: float) -> tuple[str, dict[str, float], t
             raise ArithmeticError(f"{name} is wrong:\n{report}")
     # These two are often level, so they take turns, and each keeps its best round.
     rounds = [
-        {name: _seconds(run, args, budget / 2) for name, run in runs.items()} for _ in range(4)
+        {name: seconds(run, args, budget / 2) for name, run in runs.items()} for _ in range(4)
     ]
-    seconds = {name: min(times[name] for times in rounds) for name in runs}
-    return _cli.implementation(trial)["implementation"], seconds, (trial.flops, trial.bytes_moved)
+    best = {name: min(times[name] for times in rounds) for name in runs}
+    return _cli.implementation(trial)["implementation"], best, (trial.flops, trial.bytes_moved)
 
 
 def flops_ceiling(budget: float) -> float:
@@ -82,7 +80,7 @@ def flops_ceiling(budget: float) -> float:
     side = 1536 if jax.default_backend() == "cpu" else 8192
     a = jnp.asarray(np.random.default_rng(0).random((side, side), np.float32))
     product = jax.jit(functools.partial(jnp.dot, precision="highest"))
-    return 2 * side**3 / min(_seconds(product, [a, a], budget) for _ in range(3))
+    return 2 * side**3 / min(seconds(product, [a, a], budget) for _ in range(3))
 
 
 @functools.cache
@@ -90,7 +88,7 @@ def bandwidth_ceiling(size: int, budget: float) -> float:
     """Bytes read and written in a second, by a copy that moves `size` bytes."""
     source = np.random.default_rng(0).random(size // 8, np.float32)
     if jax.default_backend() != "cpu":
-        return size / _seconds(jax.jit(jnp.negative), [jnp.asarray(source)], budget)
+        return size / seconds(jax.jit(jnp.negative), [jnp.asarray(source)], budget)
     threads, repeats = os.cpu_count() or 1, max(2**28 // size, 1)
     sources, targets = (np.array_split(array, threads) for array in (source, source.copy()))
 
@@ -102,26 +100,9 @@ def bandwidth_ceiling(size: int, budget: float) -> float:
         return repeats * size / median_seconds(lambda: [*pool.map(copy, targets, sources)], budget)
 
 
-def _queued_seconds(
-    run: Callable[..., Any], args: list[jax.Array], budget: float, calls: int
-) -> float:
-    """The wall-clock time of a call, where `calls` are sent before the last is waited for."""
-
-    def queue() -> None:
-        for _ in range(calls - 1):
-            run(*args)
-        jax.block_until_ready(run(*args))
-
-    return median_seconds(queue, budget) / calls
-
-
-def _seconds(run: Callable[..., Any], args: list[jax.Array], budget: float) -> float:
-    if jax.default_backend() == "cpu":
-        return _queued_seconds(run, args, budget, 1)
-    if jax.default_backend() == "tpu":
-        # Waiting for a TPU takes longer than a small layer, so calls share a wait.
-        calls = int(np.clip(_QUEUE_SECONDS / _queued_seconds(run, args, budget / 4, 1), 1, 32))
-        return _queued_seconds(run, args, budget, calls)
+def seconds(run: Callable[..., Any], args: list[jax.Array], budget: float) -> float:
+    if (backend := jax.default_backend()) != "gpu":
+        return call_seconds(lambda: run(*args), budget, is_remote=backend == "tpu")
     from jax.experimental.mosaic.gpu import profiler
 
     _, milliseconds = profiler.Cupti(finalize=False).measure(run, iterations=10)(*args)

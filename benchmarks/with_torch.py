@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks.check import Work
-from jkernels._cli.timing import median_seconds
+from jkernels._tune.timing import median_seconds
 
 _ACTIVATIONS = {
     "relu": functools.partial(functional.relu, inplace=True),

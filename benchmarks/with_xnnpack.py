@@ -9,7 +9,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 
 from benchmarks.check import Work
-from jkernels._cli.timing import median_seconds
+from jkernels._tune.timing import median_seconds
 
 _ACTIVATIONS = {
     "relu": schema.ActivationFunctionType.RELU,

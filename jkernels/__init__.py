@@ -1,6 +1,7 @@
 """Fast convolution kernels for JAX."""
 
 from jkernels import reference, testing
+from jkernels._core.tuning import Tuning
 from jkernels._ops.causal import causal_conv1d, causal_conv1d_backward
 from jkernels._ops.conv.api import (
     conv,
@@ -22,13 +23,16 @@ from jkernels._ops.elementwise import (
 )
 from jkernels._rewrite import accelerate, conv_general_dilated
 from jkernels._rewrite.explain import explain
+from jkernels._tune import autotune
 
 __all__ = [
+    "Tuning",
     "accelerate",
     "add",
     "add_backward",
     "add_cyclic",
     "add_cyclic_backward",
+    "autotune",
     "causal_conv1d",
     "causal_conv1d_backward",
     "conv",

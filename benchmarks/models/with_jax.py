@@ -13,8 +13,8 @@ from jax import lax
 import jkernels as jk
 from benchmarks.models.job import RATE, Job, Outcome
 from benchmarks.models.networks import NETWORKS
-from jkernels._cli.timing import median_seconds
 from jkernels._core import activations
+from jkernels._tune.timing import median_seconds
 
 
 class Layers:

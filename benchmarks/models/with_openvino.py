@@ -8,7 +8,7 @@ import openvino
 
 from benchmarks.models import with_torch
 from benchmarks.models.job import Job, Outcome
-from jkernels._cli.timing import median_seconds
+from jkernels._tune.timing import median_seconds
 
 _prepared: dict[str, Callable[[], Any]] = {}
 

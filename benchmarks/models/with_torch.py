@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from benchmarks.models.job import RATE, Job, Outcome
 from benchmarks.models.networks import NETWORKS
-from jkernels._cli.timing import median_seconds
+from jkernels._tune.timing import median_seconds
 
 _ACTIVATIONS = {
     "relu": functools.partial(functional.relu, inplace=True),

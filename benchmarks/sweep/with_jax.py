@@ -11,12 +11,10 @@ import jkernels as jk
 from benchmarks.check import Work
 from benchmarks.sweep.cases import Case, lax_products
 from benchmarks.sweep.report import Call
-from jkernels._backends.cpu import cost
-from jkernels._backends.cpu.convolution import ConvolutionKernel
-from jkernels._cli.timing import median_seconds
 from jkernels._core import Configuration, Kernel, choice, lowering
 from jkernels._core.op import Problem
 from jkernels._rewrite.explain import entries
+from jkernels._tune.timing import median_seconds
 
 ROUNDS = 3
 HOPELESS = 3  # times the best, past which a contender is timed only once
@@ -76,9 +74,8 @@ def _candidates(
         return {names.get(name, name): found[name][0] for name in problem.results}
 
     def is_hopeful(kernel: Kernel) -> bool:
-        if not isinstance(kernel, ConvolutionKernel):
-            return has_lax
-        return cost.nanoseconds(kernel.terms(kernel.view(problem))) < HOPELESS_NANOSECONDS
+        expected = kernel.nanoseconds(kernel.view(problem))
+        return expected < HOPELESS_NANOSECONDS if expected else has_lax
 
     runs: dict[str, Callable[[], Any]] = {}
     for candidate in choice.candidates(problem):  # A kernel's best instruction set is its first.

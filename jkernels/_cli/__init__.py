@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 from jkernels._cli import parser, plain
-from jkernels._cli.timing import median_seconds
 from jkernels._cli.trial import ELEMENTWISE, Trial
 from jkernels._rewrite.explain import entries
+from jkernels._tune.timing import median_seconds
 
 _SECONDS = 0.1  # for each of three rounds of timing
 

@@ -8,6 +8,7 @@ import jax
 from jkernels._backends import BACKENDS, DEFINITION
 from jkernels._core.kernel import Kernel
 from jkernels._core.op import Problem
+from jkernels._core.tuning import Signature, Tuning
 
 
 class Candidate(NamedTuple):
@@ -15,6 +16,11 @@ class Candidate(NamedTuple):
     configuration: Any  # None if it is unsupported
     unsupported: str | None = None
     not_preferred: str | None = None
+    is_tuned: bool = False
+
+    def __str__(self) -> str:
+        """Its name in a tuning file."""
+        return f"{self.backend}: {self.configuration}"
 
 
 def candidates(problem: Problem) -> Iterator[Candidate]:
@@ -40,8 +46,10 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
 
 
 def choose(problem: Problem) -> Candidate:
-    """The first candidate, of the backend that the op names if it names one."""
-    named = problem.op.implementation
+    """The first candidate, of the backend that the op names if it names one; or its tuning's."""
+    named, tuning = problem.op.implementation, problem.op.tuning
+    if tuning and (tuned := _tuned(problem, tuning)) and named in (None, tuned.backend):
+        return tuned
     if problem.is_empty and BACKENDS[named or "xla"].platform == problem.platform:
         named = "xla"
     found = next(c for c in candidates(problem) if named in (None, c.backend))
@@ -51,6 +59,48 @@ def choose(problem: Problem) -> Candidate:
             "Leave implementation out to choose one that can"
         )
     return found
+
+
+def signature(problem: Problem) -> Signature | None:
+    """None if tuning has no say in it."""
+    is_symbolic = any(map(jax.export.is_symbolic_dim, problem.shape("x")))
+    if is_symbolic or problem.is_empty or problem.exporting or problem.auto_sharded:
+        return None
+    return problem.op.signature(problem)
+
+
+def device_name(problem: Problem) -> str:
+    variants = (own.variant() for own in BACKENDS.values() if own.platform == problem.platform)
+    return " ".join([problem.device.kind or problem.platform, *variants]).strip()
+
+
+def tunable(problem: Problem) -> Iterator[Candidate]:
+    """The candidates that tuning may pick, whether or not they are preferred."""
+    for own in candidates(problem):
+        kernel = own.configuration and own.configuration.kernel
+        if kernel and not kernel.rounds_too_much(kernel.share(problem)[0]):
+            yield own
+
+
+def to_fuse_into(problem: Problem, tuning: Tuning | None) -> Candidate:
+    """The default. But a layer that tuning changes takes the steps that it was timed with."""
+    default, own = choose(problem), tuning and signature(problem)
+    is_changed = tuning and own and tuning._changes(device_name(problem), own.layer)
+    if not is_changed or problem.op.implementation:
+        return default
+    return next((c for c in tunable(problem) if c.backend != "xla"), default)
+
+
+def _tuned(problem: Problem, tuning: Tuning) -> Candidate | None:
+    if not (own := signature(problem)):
+        return None
+    for entry in tuning._of_layer(device_name(problem), own.layer):
+        if entry.step == own.step:
+            for candidate in tunable(problem):
+                if str(candidate).casefold() == entry.choice.casefold():
+                    return candidate._replace(is_tuned=True)
+            tuning._warn(f"{entry.choice!r} is no candidate for {entry.layer}")
+    return None
 
 
 def why_not_a_kernel(problem: Problem) -> str:

@@ -143,6 +143,16 @@ class Epilogue:
     def __bool__(self) -> bool:
         return bool(self.steps)
 
+    def __str__(self) -> str:
+        """Part of a `Signature`."""
+
+        def word(step: Step) -> str:
+            if isinstance(step, Activation):
+                return step.name + ("" if step.alpha is None else f"({step.alpha:g})")
+            return f"clamp({step.low:g},{step.high:g})" if isinstance(step, Clamp) else step.kind
+
+        return " ".join(map(word, self.steps))
+
     @property
     def operands(self) -> dict[str, str]:
         """The kind of step that each operand belongs to."""

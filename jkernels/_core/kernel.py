@@ -32,6 +32,14 @@ class Kernel(abc.ABC):
         """Why XLA is the better default for a problem that it can run."""
         return None
 
+    def rounds_too_much(self, problem: Problem) -> bool:
+        """To be chosen, whatever its speed."""
+        return False
+
+    def nanoseconds(self, problem: Problem) -> float:
+        """The time that it is expected to take, or 0 if that cannot be compared with another's."""
+        return 0
+
     def fused_steps(self, epilogue: Epilogue) -> int:
         """How long a prefix of the epilogue it applies itself."""
         return len(epilogue.steps)
@@ -80,3 +88,4 @@ class Backend(NamedTuple):
     platform: str | None  # None for all
     unsupported: Callable[[Problem], str | None]  # why none of its kernels can run a problem
     kernels: Mapping[str, Callable[[Problem], Sequence[Kernel]]]  # by op, the best guess first
+    variant: Callable[[], str] = str  # what else tells its devices apart, besides their kind

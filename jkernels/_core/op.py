@@ -11,6 +11,7 @@ from jax import Array
 
 from jkernels._core.epilogue import Epilogue, sum_dtype
 from jkernels._core.placement import Device
+from jkernels._core.tuning import Signature, Tuning
 
 Names = tuple[str, ...]
 Arrays = dict[str, Array]
@@ -45,6 +46,7 @@ class Op(abc.ABC):
 
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)  # applied to y
     implementation: str | None = None
+    tuning: Tuning | None = None
     unfused: str | None = None  # for `explain`: why `accelerate` fused no more steps
     checks_nan: bool = False  # whether `checkify` should see a NaN in its results
     may_round: bool = False  # whether the user's program rounds y before the steps
@@ -84,6 +86,18 @@ class Op(abc.ABC):
     def title(self, problem: "Problem") -> str:
         """For `explain`."""
         return f"{self.name} of {problem.type_of('x')}"
+
+    def signature(self, problem: "Problem") -> Signature | None:
+        """None if `autotune` leaves it alone."""
+        return None
+
+    def exact(self, arrays: Arrays) -> tuple[Self, Arrays]:
+        """The same on the `xla` backend at full precision, for `autotune` to compare with."""
+        wide = {
+            name: a.astype(sum_dtype(a.dtype)) if jnp.issubdtype(a.dtype, jnp.floating) else a
+            for name, a in arrays.items()
+        }
+        return self.replace(implementation="xla", tuning=None), wide
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 from jax import Array
 
 from jkernels._core import Arrays, Names, autodiff, primitive, sharding
 from jkernels._core.op import Layout, Problem, WithDerivatives
+from jkernels._core.tuning import Signature
 from jkernels._ops.conv.passes import Forward
 
 
@@ -55,6 +56,17 @@ class Block(WithDerivatives):
         _, pull_back = jax.vjp(lambda own: self._one_by_one((*cotangents,), known | own), zeros)
         return pull_back(cotangents)[0]
 
+    def signature(self, problem: Problem) -> Signature:
+        parts: list[Any] = [part.op.signature(part) for part in self.parts(problem)]
+        layer, step = ("; ".join(words) for words in zip(*parts, strict=True))
+        return Signature(
+            layer, "gate; " * self.is_gated + step + "; sums" * ("sums" in problem.results)
+        )
+
+    def exact(self, arrays: Arrays) -> tuple[Self, Arrays]:
+        op, arrays = super().exact(arrays)
+        return op.replace(layers=tuple(layer.exact({})[0] for layer in self.layers)), arrays
+
     def title(self, problem: Problem) -> str:
         return f"block of {problem.type_of('x')} to {problem.type_of('y')}"
 
@@ -63,6 +75,6 @@ class Block(WithDerivatives):
         if self.is_gated:
             y *= jax.lax.expand_dims(arrays["gate"], pixels)
         for index, layer in enumerate(self.layers):
-            own = layer.replace(weight_axes=self.weight_axes)
+            own = layer.replace(weight_axes=self.weight_axes, tuning=self.tuning)
             y = primitive.bind(own, ("y",), x=y, **self.operands_of(index, arrays))["y"]
         return {name: y if name == "y" else y.sum(pixels) for name in results}

@@ -10,13 +10,16 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jkernels._core.placement import placement
+from jkernels._core.tuning import Tuning
 from jkernels._ops import options
-from jkernels._rewrite import libraries, rewrite
+from jkernels._rewrite import libraries, raising, rewrite
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
 
-def accelerate(fn: Model, *, implementation: str | None = None) -> Model:
+def accelerate(
+    fn: Model, *, implementation: str | None = None, tuning: Tuning | None = None
+) -> Model:
     """`fn`, with each convolution inside it sent to the kernels that are faster.
 
         apply = jax.jit(jk.accelerate(model.apply))
@@ -33,10 +36,13 @@ def accelerate(fn: Model, *, implementation: str | None = None) -> Model:
         fn: A function, or a model of Equinox, Flax NNX or Keras. A model stays one of its library,
             and shares the original's state.
         implementation: As in `conv`, for every layer that does not name its own.
+        tuning: The kernels that `autotune` chose. Layers that it lacks take their defaults.
     """
     if not callable(fn):
         raise TypeError(f"accelerate takes a function or a callable model; got {type(fn).__name__}")
-    return libraries.accelerated(fn, options.implementation(implementation))
+    if not isinstance(tuning, Tuning | None):
+        raise TypeError(f"tuning must come from autotune or Tuning.load(path); got {tuning!r}")
+    return libraries.accelerated(fn, options.implementation(implementation), tuning)
 
 
 def conv_general_dilated(
@@ -67,7 +73,7 @@ def conv_general_dilated(
 # Outside `jit`, rewriting at each call would take longer than most layers.
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
 def _conv_general_dilated(lhs: jax.Array, rhs: jax.Array, given: Any, platform: str) -> jax.Array:
-    return rewrite.Rewriter(platform).call(
+    return rewrite.Rewriter(raising.Target(platform)).call(
         lambda: lax.conv_general_dilated(lhs, rhs, **dict(given))
     )
 

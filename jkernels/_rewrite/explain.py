@@ -13,7 +13,8 @@ from jkernels._core import Activation, activations, cdiv, choice, lowering
 from jkernels._core.epilogue import Step, named_activation
 from jkernels._core.placement import placement
 from jkernels._core.primitive import op_p
-from jkernels._rewrite import nested, raising
+from jkernels._core.tuning import table
+from jkernels._rewrite import heap, nested, raising
 
 
 class Entry(NamedTuple):
@@ -41,28 +42,32 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
         rows.append(
             (str(number), entry.title, runs_on, " ".join(entry.fused), "; ".join(entry.notes))
         )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join(lines) if len(rows) > 1 else "No convolutions."
+    return table(rows) if len(rows) > 1 else "No convolutions."
 
 
 def entries(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Entry]:
+    eqns, platform, devices = traced(fn, args, kwargs)
+    readers = {op_p: _of_op, primitives.conv_general_dilated_p: _of_lax}
+    eqns = [eqn for eqn in eqns if eqn.primitive in readers]
+    return [entry for eqn in eqns for entry in readers[eqn.primitive](eqn, platform, devices)]
+
+
+def traced(fn: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[list[JaxprEqn], str, int]:
+    """Every equation of a call, nested ones too; its platform; and its number of devices."""
     leaves = jax.tree.leaves((args, kwargs))
     kinds = jax.Array | np.ndarray | jax.ShapeDtypeStruct
     arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
 
-    def of_arrays(traced: dict[int, Any]) -> None:
-        mixed = [traced.get(i, leaf) for i, leaf in enumerate(leaves)]
+    def of_arrays(tracers: dict[int, Any]) -> None:
+        mixed = [tracers.get(i, leaf) for i, leaf in enumerate(leaves)]
         own, named = jax.tree.unflatten(jax.tree.structure((args, kwargs)), mixed)
         fn(*own, **named)
 
-    program = jax.make_jaxpr(of_arrays)(arrays)
+    with heap.without_new_tracers([fn, args, kwargs]):
+        program = jax.make_jaxpr(of_arrays)(arrays)
     platform, devices = placement([*arrays.values(), *program.consts])
     eqns = list(_equations(program.jaxpr))
-    devices = max([devices, *map(_devices_named, eqns)])
-    readers = {op_p: _of_op, primitives.conv_general_dilated_p: _of_lax}
-    eqns = [eqn for eqn in eqns if eqn.primitive in readers]
-    return [entry for eqn in eqns for entry in readers[eqn.primitive](eqn, platform, devices)]
+    return eqns, platform, max([devices, *map(_devices_named, eqns)])
 
 
 def _devices_named(eqn: JaxprEqn) -> int:
@@ -81,7 +86,7 @@ def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
 
 def _of_lax(eqn: JaxprEqn, platform: str, devices: int) -> Iterator[Entry]:
     x, w = (var.aval.str_short() for var in eqn.invars)
-    found = raising.raised(eqn, platform, None, devices)
+    found = raising.raised(eqn, raising.Target(platform, devices=devices))
     if isinstance(found, raising.Raised):
         note = "it is not a call to jkernels; jkernels.accelerate would take it"
     else:
@@ -105,7 +110,9 @@ def _of_op(eqn: JaxprEqn, platform: str, devices: int) -> Iterator[Entry]:
                 + ["sums"] * ("sums" in results and number == len(parts))
             )
             notes += [f"layer {number} of {len(parts)} in one call"] * (len(parts) > 1)
-        if op.implementation == candidate.backend:
+        if candidate.is_tuned or chosen.is_tuned:
+            notes.append("as tuned")
+        elif op.implementation == candidate.backend:
             notes.append("as asked")
         elif candidate.backend == "xla":
             notes.append(choice.why_not_a_kernel(problem))

@@ -93,6 +93,24 @@ def restore(owner: Any, before: dict[Any, Any]) -> None:
         _write(owner, slot, value)
 
 
+@contextlib.contextmanager
+def without_new_tracers(roots: list[Any]) -> Iterator[None]:
+    """Afterwards, the objects that were given a tracer have their earlier contents."""
+
+    def is_tracer(value: Any) -> bool:
+        return issubclass(type(value), jax.core.Tracer)
+
+    # Reading an object's attributes may move them into a dictionary, which then holds the tracer.
+    owners = [owner for owner, held in search(roots, is_tracer) if not held]
+    before = {id(o): (o, slots(o)) for owner in owners for o in (owner, _attributes(owner))}
+    try:
+        yield
+    finally:
+        for owner in [owner for owner, held in search(roots, is_tracer) if held]:
+            if id(owner) in before:
+                restore(*before[id(owner)])
+
+
 def _write(owner: Any, slot: tuple[str, Any], value: Any) -> None:
     """Goes round `__setattr__` and `__setitem__`, which have seen the tracer, or are frozen."""
     access, key = slot

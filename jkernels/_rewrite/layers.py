@@ -27,8 +27,7 @@ from jkernels._rewrite.replacement import Call
 @dataclasses.dataclass
 class Layers:
     graph: Graph
-    platform: str
-    implementation: str | None
+    target: raising.Target
     prepares: bool  # whether the result is compiled once, with its constants
     replaced: dict[int, JaxprEqn | None] = dataclasses.field(default_factory=dict)
 
@@ -41,7 +40,7 @@ class Layers:
                 if call := find(self.graph, index, self.prepares):
                     calls.append(self._claim(call))
         # A call takes its last equation's place, where all of its operands are known.
-        for own in blocks.joined(calls, self.platform, self.replaced):
+        for own in blocks.joined(calls, self.target.platform, self.replaced):
             if isinstance(own, Call):
                 self.replaced[own.tail.indices[-1]] = replacement.of_call(own)
             else:
@@ -59,14 +58,16 @@ class Layers:
         self.replaced |= dict.fromkeys(call.earlier + call.tail.indices)
         if call.moments:
             self.replaced[call.earlier[0]] = call.moments
-        if self.platform == "cpu" and call.layer.op.name == "convolution":
+        if self.target.platform == "cpu" and call.layer.op.name == "convolution":
             self.replaced |= batch_norm.replacements(call.tail, self.replaced)
         return call._replace(tail=constants.folded(call.tail)) if self.prepares else call
 
     def _normalisation(self, graph: Graph, index: int, prepares: bool) -> Call | None:
-        if self.platform != "cpu" or not (found := norms.starting_at(graph, index, self.replaced)):
+        if self.target.platform != "cpu" or not (
+            found := norms.starting_at(graph, index, self.replaced)
+        ):
             return None
-        raised = raising.between(found.layer, found.x.aval, self.platform, self.implementation)
+        raised = raising.between(found.layer, found.x.aval, self.target)
         if not isinstance(raised, Raised) or not raised.configuration:
             return None
         for dtype in (found.tail.dtype, None):  # If it never rounds to x's type, x is widened.
@@ -88,15 +89,13 @@ class Layers:
         lhs: Any = eqn.invars[0]
         if (padded := raising.with_padding(eqn, graph)) and graph.readers[lhs] == {index}:
             eqn, earlier = padded, (graph.written_at[lhs],)
-        is_prepared = prepares and self.platform == "cpu" and len(eqn.invars) > 1
+        is_prepared = prepares and self.target.platform == "cpu" and len(eqn.invars) > 1
         w = constants.value(graph, eqn.invars[1]) if is_prepared else None
-        raised = raising.raised(
-            eqn, self.platform, self.implementation, has_constant_weights=w is not None
-        )
+        raised = raising.raised(eqn, self.target._replace(has_constant_weights=w is not None))
         if not isinstance(raised, Raised):
-            if eqn.primitive is op_p and self.implementation:
+            if eqn.primitive is op_p and self.target.implementation:
                 op = eqn.params["op"]
-                op = op.replace(implementation=op.implementation or self.implementation)
+                op = op.replace(implementation=op.implementation or self.target.implementation)
                 self.replaced[index] = eqn.replace(params=eqn.params | {"op": op})
             return None
 
@@ -116,7 +115,9 @@ class Layers:
         ):
             return None
         call = Call(layer._replace(op=op), tail, operands, panels, earlier)
-        return _with_wide_weights(call) if self.platform == "cpu" and "w" in operands else call
+        return (
+            _with_wide_weights(call) if self.target.platform == "cpu" and "w" in operands else call
+        )
 
 
 def _with_wide_weights(call: Call) -> Call:

@@ -12,34 +12,41 @@ from typing import Any
 
 import jax
 
+from jkernels._core.tuning import Tuning
 from jkernels._rewrite import rewrite
 
 _MODELS = (("equinox", "Module"), ("flax.nnx", "Module"), ("keras", "Layer"))
 _COMPILED_STEPS = ("train_function", "test_function", "predict_function")  # of a Keras model
 
 
-def accelerated(fn: Callable[..., Any], implementation: str | None) -> Any:
+def accelerated(fn: Callable[..., Any], implementation: str | None, tuning: Tuning | None) -> Any:
     if _is_instance(model := getattr(fn, "__self__", None), "keras", "Layer"):
         name = getattr(fn, "__name__", "")
         # `fit` and its like loop over batches in Python, and must not be traced.
         if getattr(model, name, None) == fn and hasattr(sys.modules["keras"].Model, name):
-            return getattr(_as_model(model, implementation), name)
+            return getattr(_as_model(model, implementation, tuning), name)
     if any(_is_instance(fn, *names) for names in _MODELS):
-        return _as_model(fn, implementation)
+        return _as_model(fn, implementation, tuning)
 
     @functools.wraps(fn, updated=())
     def function(*args: Any, **kwargs: Any) -> Any:
-        return _call(fn, implementation, args, kwargs)
+        return _call(fn, implementation, tuning, args, kwargs)
 
     return function
 
 
-def _call(fn: Callable[..., Any], implementation: str | None, args: tuple, kwargs: dict) -> Any:
+def _call(
+    fn: Callable[..., Any],
+    implementation: str | None,
+    tuning: Tuning | None,
+    args: tuple,
+    kwargs: dict,
+) -> Any:
     config: Any = jax.config
     if config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs:
         return fn(*args, **kwargs)  # These are for finding the operation at fault.
     if not (masking := sys.modules.get("keras.src.backend.common.masking")):
-        return rewrite.run(lambda: fn(*args, **kwargs), implementation, [fn, args, kwargs])
+        return rewrite.run(lambda: fn(*args, **kwargs), implementation, tuning, [fn, args, kwargs])
 
     # Keras keeps a stateless call's updates in a scope, and a mask beside its array.
     with sys.modules["keras"].StatelessScope(initialize_variables=False) as inner:
@@ -50,7 +57,7 @@ def _call(fn: Callable[..., Any], implementation: str | None, args: tuple, kwarg
         arrays = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
         return result, [(array, masking.get_keras_mask(array)) for array in arrays]
 
-    result, masks = rewrite.run(with_masks, implementation, roots)
+    result, masks = rewrite.run(with_masks, implementation, tuning, roots)
     for array, mask in masks:
         if mask is not None:
             masking.set_keras_mask(array, mask)
@@ -61,9 +68,9 @@ def _is_instance(value: Any, library: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(library), name, ()))
 
 
-def _as_model(model: Any, implementation: str | None) -> Any:
+def _as_model(model: Any, implementation: str | None, tuning: Tuning | None = None) -> Any:
     base: Any = getattr(model, "_jkernels_base", None) or type(model)
-    return _view(model, _subclass(base, implementation))
+    return _view(model, _subclass(base, implementation, tuning))
 
 
 def _view(model: Any, kind: type) -> Any:
@@ -73,7 +80,7 @@ def _view(model: Any, kind: type) -> Any:
 
 
 @functools.cache
-def _subclass(base: Any, implementation: str | None) -> type:
+def _subclass(base: Any, implementation: str | None, tuning: Tuning | None) -> type:
     is_keras = issubclass(base, getattr(sys.modules.get("keras"), "Layer", ()))
     if is_keras and (backend := sys.modules["keras"].backend.backend()) != "jax":
         raise TypeError(
@@ -84,19 +91,20 @@ def _subclass(base: Any, implementation: str | None) -> type:
     @functools.wraps(getattr(base, name))
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         own = getattr(super(kind, self), name)
-        return _call(own, implementation, args, kwargs)
+        return _call(own, implementation, tuning, args, kwargs)
 
     members = {
         name: forward,
         "_jkernels_base": base,
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
-        "__reduce_ex__": lambda self, _: (_as_model, (_view(self, base), implementation)),
+        "__reduce_ex__": lambda self, _: (_as_model, (_view(self, base), implementation, tuning)),
     }
     if is_keras:  # It saves under the original's class, but must not use the original's steps.
         members |= {"__class__": property(lambda _: base)}
         members |= {
-            step: _compiled_step(f"_jkernels_{implementation}_{step}") for step in _COMPILED_STEPS
+            step: _compiled_step(f"_jkernels_{implementation}_{tuning and hash(tuning)}_{step}")
+            for step in _COMPILED_STEPS
         }
     kind: type = type(base)(base.__name__, (base,), members)
     return kind

@@ -24,6 +24,7 @@ from jkernels._backends import BACKENDS, xla
 from jkernels._core import Axis, Configuration, choice, lowering, sharding, sum_dtype
 from jkernels._core.op import Problem
 from jkernels._core.primitive import op_p
+from jkernels._core.tuning import Tuning
 from jkernels._ops.conv.passes import Forward
 from jkernels._ops.operands import FLOATS
 from jkernels._rewrite import spellings
@@ -37,57 +38,47 @@ class Raised(NamedTuple):
     configuration: Configuration | None  # to fuse a tail into; None where XLA fuses for itself
 
 
+class Target(NamedTuple):
+    """What bears on the choice for a layer, besides the layer."""
+
+    platform: str
+    implementation: str | None = None
+    tuning: Tuning | None = None
+    devices: int = 1
+    has_constant_weights: bool = False
+
+
 def is_layer(eqn: JaxprEqn) -> bool:
     return eqn.primitive in (primitives.conv_general_dilated_p, op_p) or bool(spellings.read(eqn))
 
 
-def raised(
-    eqn: JaxprEqn,
-    platform: str,
-    implementation: str | None = None,
-    devices: int = 1,
-    has_constant_weights: bool = False,
-) -> Raised | Problem | str:
+def raised(eqn: JaxprEqn, target: Target) -> Raised | Problem | str:
     """Or else the problem, if `lax` runs it best; or why it is not a layer."""
     if layer := spellings.read(eqn):
-        return between(layer, eqn.invars[0].aval, platform, implementation, has_constant_weights)
-    found = (_own_call if eqn.primitive is op_p else _lax_call)(eqn, platform)
-    if isinstance(found, str):
-        return found
-    return _chosen(*found, platform, implementation, devices, has_constant_weights)
+        return between(layer, eqn.invars[0].aval, target)
+    found = (_own_call if eqn.primitive is op_p else _lax_call)(eqn, target.platform)
+    return found if isinstance(found, str) else _chosen(*found, target)
 
 
-def between(
-    layer: Layer,
-    x: Any,
-    platform: str,
-    implementation: str | None,
-    has_constant_weights: bool = False,
-) -> Raised | str:
+def between(layer: Layer, x: Any, target: Target) -> Raised | str:
     """An op between the convolutions. It is only ever taken for a CPU kernel that is preferred."""
-    if platform == "cpu" and implementation in (None, "cpu"):
-        found = _chosen(layer, layer.like(x), platform, None, 1, has_constant_weights)
+    if target.platform == "cpu" and target.implementation in (None, "cpu"):
+        found = _chosen(layer, layer.like(x), target._replace(implementation=None, devices=1))
         if isinstance(found, Raised) and found.configuration:
             return found
     return "XLA is as fast"
 
 
-def _chosen(
-    layer: Layer,
-    like: Any,
-    platform: str,
-    implementation: str | None,
-    devices: int,
-    has_constant_weights: bool,
-) -> Raised | Problem:
+def _chosen(layer: Layer, like: Any, target: Target) -> Raised | Problem:
     """`like` is the type of the layer's first operand, in our layout."""
+    platform, implementation, tuning, devices, has_constant_weights = target
     op = layer.op.replace(implementation=layer.op.implementation or implementation)
     devices = max(devices, like.sharding.mesh.size)
     problem = lowering.describe(op, layer.names[0], like, ("y",), platform, devices)
     problem = problem.replace(has_constant_weights=has_constant_weights)
     if op.implementation:  # Which platform it will be compiled for is only a guess.
         problem = problem.replace(platform=BACKENDS[op.implementation].platform or platform)
-    best = choice.choose(problem)
+    best = choice.to_fuse_into(problem, tuning)
     kernel = best.configuration.kernel
     if best.backend != "xla":
         is_forward = layer.names[-1] == "y"

@@ -148,3 +148,11 @@ def test_every_normalisation_and_activation_after_a_convolution_is_fused(name, k
         sum(bool(e.nonlinearity) for e in epilogues)
         == following(own.Activation | own.ReLU) + inside
     )
+
+
+def test_tuning_leaves_the_model_as_it_was(keras):
+    model = small(keras)
+    expected = model.predict(X, verbose=0)
+    tuning = jk.autotune(model, X, training=True, progress=False)
+    assert "as tuned" in jk.explain(fast := jk.accelerate(model, tuning=tuning), X, training=True)
+    assert_trees_close(fast.predict(X, verbose=0), expected)

@@ -22,4 +22,5 @@ BACKEND = Backend(
         "block": lambda problem: [block.BLOCK],
         **dict.fromkeys(("pooling", "moments", "normalisation", "backward"), between.kernels),
     },
+    lambda: next(iter(library.load().isas), ""),
 )

@@ -4,7 +4,7 @@ import functools
 import math
 
 from jkernels._backends.convolution import Problem
-from jkernels._backends.cpu import cost, work
+from jkernels._backends.cpu import work
 from jkernels._backends.cpu.convolution import ConvolutionKernel
 from jkernels._backends.cpu.dwconv import NCHW, NCHW_FLAT, NHWC
 from jkernels._backends.cpu.fir import FFT, FIR
@@ -27,4 +27,4 @@ def nanoseconds(kernel: ConvolutionKernel, problem: Problem) -> float:
     if kernel.unsupported(own) or kernel.rounds_too_much(own):
         return math.inf
     gains = kernel in (IGEMM, WINOGRAD) and work.is_prepared(own) and not own.op.channels_first
-    return cost.nanoseconds(kernel.terms(own)) / (PREPARED_GAIN if gains else 1)
+    return kernel.nanoseconds(own) / (PREPARED_GAIN if gains else 1)

@@ -31,16 +31,15 @@ class ConvolutionKernel(LayerKernel):
     def terms(self, problem: Problem) -> cost.Terms:
         return cost.terms(self.name, problem)
 
-    def rounds_too_much(self, problem: Problem) -> bool:
-        """To be chosen, whatever its speed."""
-        return False
+    def nanoseconds(self, problem: Problem) -> float:
+        return cost.nanoseconds(self.terms(problem))
 
     def not_preferred(self, problem: Problem) -> str | None:
         op = problem.op
         is_decoding = op.rank == 1 and op.is_depthwise and op.axes[0].out_size < 4
         if is_decoding and (op.channels_first or not op.is_backward):
             return "for so few tokens, XLA's fusion with the surrounding ops is faster"
-        own = cost.nanoseconds(self.terms(problem))
+        own = self.nanoseconds(problem)
         if any(XLA_MARGIN * cost.nanoseconds(t) < own for t in cost.of_xla(problem).values()):
             return "XLA is expected to be faster"
         return None

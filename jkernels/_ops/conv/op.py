@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jkernels._core import Arrays, Axis, Names, cdiv
+from jkernels._core import Arrays, Axis, Epilogue, Names, cdiv, sum_dtype
 from jkernels._core.op import Layout, Op, Problem
+from jkernels._core.tuning import Signature
 
 Precision = tuple[lax.Precision, lax.Precision] | None
 
@@ -191,6 +192,42 @@ class Convolution(Op):
             before = min(max(axis.low, 0), missing)
             left.append((before, missing - before))
         return x, left
+
+    def signature(self, problem: Problem) -> Signature | None:
+        def each(values: Iterable[Any]) -> str:
+            return "x".join(map(str, values))
+
+        precisions = dict.fromkeys(own.name.lower() for own in self.precision or ())
+        w = ",".join(map(str, self.own_shape("w", problem.groups)))
+        layer = {
+            f"{problem.type_of('x')} * [{w}]": True,
+            "channels-first": self.channels_first,
+            f"stride {each(a.stride for a in self.axes)}": any(a.stride > 1 for a in self.axes),
+            f"dilation {each(a.dilation for a in self.axes)}": any(
+                a.dilation > 1 for a in self.axes
+            ),
+            f"padding {each(f'{a.low}:{a.high}' for a in self.axes)}": any(
+                a.low or a.high for a in self.axes
+            ),
+            "segments": self.packed,
+        }
+        step = {
+            " ".join(problem.results): True,
+            str(self.epilogue): self.epilogue,
+            f"{jnp.dtype(self.weight_dtype)} weights": self.weight_dtype != problem.dtype,
+            "prepared": self.panel,
+            f"precision {' '.join(precisions)}": self.precision,
+        }
+        return Signature(*(", ".join(filter(own.get, own)) for own in (layer, step)))
+
+    def exact(self, arrays: Arrays) -> tuple[Self, Arrays]:
+        op, arrays = self, dict(arrays)
+        if "saved" in arrays:  # What it holds depends on its type.
+            dz = self.epilogue.nonlinearity.times_derivative(arrays.pop("saved"), arrays["dy"])
+            op, arrays["dy"] = self.replace(epilogue=Epilogue()), dz
+        highest = (lax.Precision.HIGHEST,) * 2
+        op = op.replace(precision=highest, weight_dtype=sum_dtype(self.weight_dtype))
+        return Op.exact(op, arrays)
 
     def title(self, problem: Problem) -> str:
         ungrouped = "pointwise" if self.is_pointwise else "dense"

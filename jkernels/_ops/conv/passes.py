@@ -150,6 +150,9 @@ class Tangent(Convolution, WithDerivatives):
     step: ClassVar = "tangent"
     outer: Epilogue = _NO_STEPS
 
+    def signature(self, problem: Problem) -> None:
+        return None
+
     def compose(self, problem: Problem, run: Run, arrays: Arrays) -> Arrays:
         fixed = {name: arrays[name] for name in arrays.keys() & {"segment_positions"}}
         pairs = (pair for pair in (("tx", "w"), ("x", "tw")) if pair[0] in arrays)
