@@ -1,0 +1,167 @@
+"""Checks every kernel family against float64, and times it beside XLA and PyTorch.
+
+The defaults come first. Each result is written as it comes, and a second run resumes.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.main import positive
+from benchmarks.qualification import items
+from benchmarks.qualification.items import DEFAULT, Item
+from benchmarks.qualification.processes import Outcome, Pool
+from benchmarks.sweep import cases
+from benchmarks.sweep.report import LEVEL
+
+WRONG, UNFINISHED = 1, 3  # exit statuses
+
+
+class Results:
+    """A line of JSON for each item. Lines from another set-up stay, and are ignored."""
+
+    def __init__(self, path: Path, setup: dict[str, str]) -> None:
+        self.path, self.setup, self.done = path, setup, dict[Item, Outcome]()
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # It was cut short.
+                own = json.loads(line)
+                if own["version"] == 1 and own["setup"] == setup:
+                    self.done[Item(**own["item"])] = Outcome(own["value"], own["failure"])
+
+    def add(self, item: Item, outcome: Outcome) -> None:
+        record = {"version": 1, "setup": self.setup, "item": item._asdict(), **outcome._asdict()}
+        with self.path.open("a") as file:
+            file.write(f"\n{json.dumps(record)}")
+        self.done[item] = outcome
+        if outcome != Outcome():
+            print(_line(item, outcome), flush=True)
+
+    def is_due(self, item: Item) -> bool:
+        """Only what is right is timed."""
+        checked = self.done.get(item._replace(task="check"))
+        is_void = item.task == "time" and checked is not None and not checked.value
+        return item not in self.done and not is_void
+
+    def verdict(self, kernel: str, wanted: list[Item]) -> str:
+        own = [item for item in wanted if item.kernel == kernel]
+        done = [(item.task, self.done[item]) for item in own if item in self.done]
+        right = sum(task == "check" and bool(outcome.value) for task, outcome in done)
+        failed = sum(bool(outcome.failure) for _, outcome in done)
+        parts = [f"{right} right", *[f"{failed} FAILED"] * bool(failed)]
+        times = [outcome.value for task, outcome in done if task == "time" and outcome.value]
+        for peer in ("lax", "torch"):
+            if ratios := [own[peer] / own["jkernels"] for own in times if peer in own]:
+                slower = sum(ratio < LEVEL for ratio in ratios)
+                mean = statistics.geometric_mean(ratios)
+                parts.append(f"{mean:.2f}x {peer} (worst {min(ratios):.2f}x, {slower} slower)")
+        if left := sum(map(self.is_due, own)):
+            parts.append(f"{left} still to do")
+        return f"{kernel}: {', '.join(parts)}"
+
+
+def _line(item: Item, outcome: Outcome) -> str:
+    start, found = f"{item.kernel:<21}{item.case:<34}{item.step:<9}", outcome.value
+    if outcome.failure:
+        return f"{start}FAILED its {item.task}: {outcome.failure}"
+    if item.task == "check":
+        return f"{start}right on {found}"
+    ratios = (f"{found[p] / found['jkernels']:.2f}x {p}" for p in found if p != "jkernels")
+    return f"{start}{found['jkernels'] * 1e6:,.1f} us, {', '.join(ratios)}"
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="benchmarks/qualify", description=__doc__)
+    add = parser.add_argument
+    add(
+        "layers",
+        nargs="*",
+        type=str.lower,
+        help="in place of the usual: '56/144/3@64,first,float16'",
+    )
+    add("--minutes", type=float, default=60, help="after which it stops (default: 60)")
+    add("--jobs", type=positive, help="processes that compile (default: the cores, up to 8)")
+    add("--hang", type=float, default=180, help="seconds that an item may take (default: 180)")
+    add("--seconds", type=float, default=0.05, help="for a timing (default: 0.05)")
+    add("--no-torch", dest="torch", action="store_false", help="leave out PyTorch")
+    add("--output", type=Path, default=Path("benchmarks/results"), help="folder for qualify.jsonl")
+    return parser
+
+
+def main() -> None:
+    parser = make_parser()
+    options = parser.parse_args()
+    try:
+        layers = [str(case) for word in options.layers for case in cases.parse(word)]
+    except ValueError as error:
+        parser.error(str(error))
+    if not all(0 < own < 1e6 for own in (options.minutes, options.hang, options.seconds)):
+        parser.error("--minutes, --hang and --seconds must be above 0, and below a million")
+    options.output.mkdir(parents=True, exist_ok=True)
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The processes share the card.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for PyTorch's tensors.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(options.output / "compiled"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    limits = time.monotonic() + 60 * options.minutes, options.hang
+    in_jax = Pool("benchmarks.qualification.with_jax", *limits)
+    in_torch = Pool("benchmarks.with_torch", *limits)
+    with contextlib.closing(in_jax), contextlib.closing(in_torch):
+        setup, failure = in_jax.one("describe") or Outcome(failure="the time ran out")
+        if failure:
+            parser.error(f"JAX did not start: {failure}")
+        print(", ".join(f"{key}: {value}" for key, value in setup.items()))
+        has_torch = options.torch and setup["platform"] != "tpu"
+        if has_torch and not (has_torch := bool(importlib.util.find_spec("torch"))):
+            print("PyTorch is not installed, so it is left out.")
+        results = Results(options.output / "qualify.jsonl", setup)
+        stages = items.stages(setup["platform"], layers)
+        wanted = [item for stage in stages for item in stage]
+        with contextlib.suppress(KeyboardInterrupt):
+            for number, stage in enumerate(stages):
+                if number == 2:
+                    print(f"\n{results.verdict(DEFAULT, wanted)}\n", flush=True)
+                due = [item for item in stage if results.is_due(item)]
+                run = _check if stage[0].task == "check" else _time
+                run(due, results, options, in_jax, in_torch if has_torch else None)
+    print(
+        "", *(results.verdict(k, wanted) for k in dict.fromkeys(i.kernel for i in wanted)), sep="\n"
+    )
+    print(f"Wrote {results.path}")
+    if any(results.done.get(item, Outcome()).failure for item in wanted):
+        sys.exit(WRONG)
+    if any(map(results.is_due, wanted)):
+        print("Run it again to go on.")
+        sys.exit(UNFINISHED)
+
+
+def _check(
+    due: list[Item], results: Results, options: Any, in_jax: Pool, in_torch: Pool | None
+) -> None:
+    # A TPU serves one process.
+    jobs = 1 if results.setup["platform"] == "tpu" else options.jobs or min(os.cpu_count() or 1, 8)
+    for (_, item), outcome in in_jax.run([("check", item) for item in due], jobs):
+        results.add(item, outcome)
+    in_jax.close(keep=1)
+
+
+def _time(
+    due: list[Item], results: Results, options: Any, in_jax: Pool, in_torch: Pool | None
+) -> None:
+    device = "cpu" if results.setup["platform"] == "cpu" else "cuda"
+    for (_, item, _), (value, failure) in in_jax.run(
+        [("time", i, options.seconds) for i in due], 1
+    ):
+        seconds, work = value or (None, None)
+        if in_torch and seconds:
+            if not (peer := in_torch.one("measure", device, work, options.seconds)):
+                return
+            if peer.failure:
+                print(f"Leaving out torch: {peer.failure}", file=sys.stderr)
+            seconds |= {"torch": peer.value} if peer.value else {}
+        results.add(item, Outcome(seconds, failure))
