@@ -24,6 +24,7 @@ from jkernels._ops.elementwise import (
 from jkernels._rewrite import accelerate, conv_general_dilated
 from jkernels._rewrite.explain import explain
 from jkernels._tune import autotune
+from jkernels._version import __version__ as __version__
 
 __all__ = [
     "Tuning",

@@ -1,4 +1,4 @@
-"""Installs outside the checkout: from a wheel, from a git URL, and with no compiler."""
+"""Installs outside the checkout: from an sdist, its wheel, a git URL, and with no compiler."""
 
 import os
 import shutil
@@ -15,10 +15,12 @@ pytestmark = [pytest.mark.host, pytest.mark.build]
 ROOT = Path(__file__).parents[1]
 
 MAIN_JOB = """
-import jax, numpy as np, jkernels as jk
+import sys, jax, numpy as np, jkernels as jk
+print(jk.__file__)
+sys.stderr = sys.stdout
 x, w = np.random.default_rng(0).random((2, 9, 9, 24)), np.linspace(-1, 1, 216).reshape(3, 3, 1, 24)
 np.testing.assert_allclose(jk.depthwise_conv(x, w), jk.reference.depthwise_conv(x, w), atol=1e-5)
-print(jk.__file__, jax.jit(jk.depthwise_conv).lower(x, w).as_text())
+print(jax.jit(jk.depthwise_conv).lower(x, w).as_text())
 print(jk.explain(jk.depthwise_conv, x, w))
 """
 
@@ -33,6 +35,7 @@ def source(tmp_path, monkeypatch):
     folder = tmp_path / "source"
     shutil.copytree(ROOT / "jkernels", folder / "jkernels", ignore=shutil.ignore_patterns("*.so"))
     shutil.copytree(ROOT / "csrc", folder / "csrc")
+    shutil.copytree(ROOT / ".ci", folder / ".ci")
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, folder)
     return folder
@@ -55,11 +58,13 @@ def output_after_install(tmp_path, requirement, **env):
     return output
 
 
-def test_from_a_wheel(tmp_path, source):
-    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
+def test_from_the_sdist_and_the_wheel(tmp_path, source, monkeypatch):
+    monkeypatch.setenv("PATH", f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}")
+    run(source / ".ci" / "dist", tmp_path)
     shutil.rmtree(source)
-    (wheel,) = tmp_path.glob("*.whl")
-    assert "@jkernels_forward" in output_after_install(tmp_path, wheel)
+    (sdist,), (wheel,) = tmp_path.glob("*.tar.gz"), tmp_path.glob("*-manylinux*.whl")
+    assert "@jkernels_forward" in output_after_install(tmp_path / "sdist", sdist)
+    assert "@jkernels_forward" in output_after_install(tmp_path / "wheel", wheel, CXX="absent")
 
 
 def test_from_a_git_url(tmp_path, source):
@@ -73,3 +78,4 @@ def test_with_no_compiler(tmp_path, source):
     output = output_after_install(tmp_path, source, CXX=str(tmp_path / "absent"))
     assert "@jkernels_forward" not in output
     assert "C++17 compiler" in output
+    assert output.count("UserWarning: jkernels runs on XLA") == 1

@@ -30,6 +30,7 @@ struct EpilogueDescription {
 };
 
 // The attributes of a custom call. They describe the forward pass, in either direction.
+// Saved programs hold them, so a change of meaning needs a new version in the targets' names.
 struct Description {
   std::string_view kernel, isa;
   std::string_view buffers;  // the names of the operands and then the results, with spaces between
@@ -41,6 +42,8 @@ struct Description {
   Index panel;      // the width of the panels, if the weights are prepared
   AxisDescription depth, height, width;
   EpilogueDescription epilogue;
+  // Whether the call is repeated along the leading axis of its buffers. One of size 1 is shared.
+  bool has_parts = false;
 };
 
 struct Call {

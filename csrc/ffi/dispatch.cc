@@ -71,7 +71,8 @@ const char* CheckAndRun(std::vector<Call>& calls, const FindIsa& find_isa, const
   std::vector<Parameters> parameters;
   for (std::size_t i = 0; i < calls.size(); ++i) {
     if (problems[i].is_prepared && calls[i].description.panel != isa->panel) {
-      return "the weights were prepared for another instruction set";
+      return "the weights were prepared for another instruction set; compile the program on this "
+             "processor, or with its weights as arguments";
     }
     parameters.emplace_back(calls[i], problems[i], *isa);
   }

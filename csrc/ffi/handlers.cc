@@ -32,16 +32,17 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
     JK_FIELD(Description, in_per_group), JK_FIELD(Description, out_per_group),
     JK_FIELD(Description, epsilon), JK_FIELD(Description, is_centred), JK_FIELD(Description, panel),
     JK_FIELD(Description, depth), JK_FIELD(Description, height), JK_FIELD(Description, width),
-    JK_FIELD(Description, epilogue));
+    JK_FIELD(Description, epilogue), JK_FIELD(Description, has_parts));
 
 namespace jk {
 namespace {
 
 namespace ffi = xla::ffi;
 
-Buffer Of(const ffi::AnyBuffer& buffer) {
+Buffer Of(const ffi::AnyBuffer& buffer, Index part, Index parts) {
   const auto type = buffer.element_type();
-  return {buffer.untyped_data(), Index(buffer.element_count()),
+  return {static_cast<char*>(buffer.untyped_data()) + buffer.size_bytes() / parts * part,
+          Index(buffer.element_count()) / parts,
           type == ffi::F32    ? Type::kF32
           : type == ffi::BF16 ? Type::kBF16
           : type == ffi::F16  ? Type::kF16
@@ -50,20 +51,32 @@ Buffer Of(const ffi::AnyBuffer& buffer) {
                               : Type::kOther};
 }
 
-ffi::Error Handle(ffi::ThreadPool threads, std::vector<Call> calls, ffi::RemainingArgs operands,
-                  ffi::RemainingRets results) try {
-  std::vector<Buffer> buffers;
-  buffers.reserve(operands.size() + results.size());
-  for (size_t i = 0; i < operands.size(); ++i)
-    buffers.push_back(Of(*operands.get<ffi::AnyBuffer>(i)));
-  for (size_t i = 0; i < results.size(); ++i)
-    buffers.push_back(Of(**results.get<ffi::AnyBuffer>(i)));
+ffi::Error Handle(ffi::ThreadPool threads, const std::vector<Call>& calls,
+                  ffi::RemainingArgs operands, ffi::RemainingRets results) try {
+  std::vector<ffi::AnyBuffer> given;
+  given.reserve(operands.size() + results.size());
+  for (size_t i = 0; i < operands.size(); ++i) given.push_back(*operands.get<ffi::AnyBuffer>(i));
+  for (size_t i = 0; i < results.size(); ++i) given.push_back(**results.get<ffi::AnyBuffer>(i));
+  const auto parts_of = [&](const ffi::AnyBuffer& b) {
+    return !calls[0].description.has_parts ? 1 : b.dimensions().size() ? b.dimensions()[0] : 0;
+  };
   const Pool pool = {threads.num_threads(), [&](auto work) { threads.Schedule(std::move(work)); }};
   const auto find_isa = [&](const Problem& p) {
     return FindMicrokernels(calls[0].description.isa, p);
   };
-  const char* fault = Assign(buffers, operands.size(), calls);
-  if (!fault) fault = CheckAndRun(calls, find_isa, pool);
+  const char* fault = results.size() ? nullptr : "a buffer is missing";
+  std::vector<Buffer> buffers(given.size());
+  for (Index part = 0; !fault && part < parts_of(given.back()); ++part) {
+    for (size_t i = 0; i < given.size(); ++i) {
+      const Index parts = parts_of(given[i]);
+      if (parts != 1 && parts != parts_of(given.back()))
+        return ffi::Error::InvalidArgument("jkernels: the buffers have different numbers of parts");
+      buffers[i] = Of(given[i], part % parts, parts);
+    }
+    std::vector<Call> own = calls;
+    fault = Assign(buffers, operands.size(), own);
+    if (!fault) fault = CheckAndRun(own, find_isa, pool);
+  }
   return fault ? ffi::Error::InvalidArgument(std::string("jkernels: ") + fault)
                : ffi::Error::Success();
 } catch (const std::bad_alloc&) {
@@ -86,7 +99,7 @@ ffi::Error HandleBlock(ffi::ThreadPool threads, ffi::Dictionary layers, ffi::Rem
     if (description.has_error()) return description.error();
     calls.push_back({*description});
   }
-  return Handle(threads, std::move(calls), operands, results);
+  return Handle(threads, calls, operands, results);
 }
 
 template <class Attributes>

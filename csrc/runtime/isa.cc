@@ -38,8 +38,13 @@ const std::vector<const Microkernels*>& AvailableIsas() {
 
 const Microkernels* FindMicrokernels(std::string_view name, const Problem& p) {
   const Index floats = p.kernel == Kernel::kDwconvNhwc ? TargetChannels(p) : kMaxLanes;
+  // A program that was saved on another processor takes the best that this one has.
+  const auto& isas = AvailableIsas();
+  const bool is_absent =
+      std::none_of(isas.begin(), isas.end(), [&](auto* own) { return name == own->name; });
+  if (is_absent && (name == "avx512" || name == "avx2" || name == "neon")) name = isas[0]->name;
   const Microkernels* found = nullptr;
-  for (const Microkernels* isa : AvailableIsas()) {
+  for (const Microkernels* isa : isas) {
     const bool is_too_wide = found && found->lanes > floats && isa->lanes < found->lanes;
     if (is_too_wide || name == isa->name) found = isa;
   }

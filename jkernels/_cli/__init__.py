@@ -2,13 +2,15 @@
 
 import json
 import os
+import resource
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jkernels._cli import parser, plain
+from jkernels._cli import info, parser, plain
 from jkernels._cli.trial import ELEMENTWISE, Trial
 from jkernels._rewrite.explain import entries
 from jkernels._tune.timing import median_seconds
@@ -17,17 +19,20 @@ _SECONDS = 0.1  # for each of three rounds of timing
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if [word.lower() for word in arguments] == ["info"]:
+        print(info.text())
+        return 0
     command = parser.make()
     args = command.parse_intermixed_args(arguments)
     with jax.enable_x64(args.dtype == "float64"):
         try:
             trial = parser.trial(args)
             _require_memory(trial)
-            choice = implementation(trial)
-        except (TypeError, ValueError) as error:
-            command.exit(2, f"jkernels: error: {error}\n")
-        report = {"version": 1, "op": trial.op, "dtype": trial.dtype, **choice}
-        report |= _run(trial, with_arrays=args.print)
+            report = {"version": 1, "op": trial.op, "dtype": trial.dtype, **implementation(trial)}
+            report |= _run(trial, with_arrays=args.print)
+        except Exception as error:  # Status 1 would mean a wrong result.
+            command.exit(2, f"jkernels: error: {str(error) or type(error).__name__}\n")
     print(json.dumps(report, default=_as_list) if args.json else _text(report))
     return 0 if report["valid"] else 1
 
@@ -42,6 +47,8 @@ def implementation(trial: Trial) -> dict[str, str]:
 
 def _require_memory(trial: Trial) -> None:
     host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
+    host = min([host, *(limit for limit in limits if limit != resource.RLIM_INFINITY)])
     device = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", host)
     for where, needed, limit in (
         ("host", trial.peak_bytes, host),

@@ -14,9 +14,11 @@ _EXAMPLES = """examples:
   jkernels conv 1x3x32x32 8x3x5x5 --layout channels_first --stride 2 --padding 2:1,0:3 --backward
   jkernels causal_conv1d 2x2048x1536 4x1536 --activation silu --state --segments 5
   jkernels multiply 2x3 3 --backward --print
+  jkernels info    (versions, devices, and which backends work)
 
 The exit status is 0 for VALID, 1 for INVALID, and 2 for a request that cannot be run.
 """
+_MAX_AXES = 64  # as in NumPy
 _FLOATS = ("float32", "bfloat16", "float16", "float64")
 
 
@@ -75,6 +77,8 @@ def trial(args: argparse.Namespace) -> Trial:
             raise ValueError(f"{args.op} takes no --{name.replace('_', '-')}")
     if args.dtype not in _FLOATS and (args.backward or args.op in CONVOLUTIONS):
         raise ValueError(f"--dtype {args.dtype} is only for {', '.join(ELEMENTWISE)}, forward")
+    if (rank := max(map(len, args.shapes))) > _MAX_AXES:
+        raise ValueError(f"a shape may have up to {_MAX_AXES} axes; got {rank}")
     if "precision" in takes:
         options.setdefault("precision", "highest")
     extras = (args.bias, args.state, args.segments, args.backward, args.seed)

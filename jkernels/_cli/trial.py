@@ -51,6 +51,8 @@ class Trial:
             )
         if self.segments:
             length = y.shape[2 if self._channel_axis == 1 else 1]
+            if not length:
+                raise ValueError("--segments needs a sequence of at least one token")
             found["segment_ids"] = jax.ShapeDtypeStruct((y.shape[0], length), jnp.int32)
         return found | {"dy": y}
 

@@ -139,7 +139,7 @@ def _not_preferred(name: str, best: Kernel, problem: Problem) -> str | None:
         return "an exported program must run without it"
     if problem.auto_sharded:
         return (
-            "under Auto mesh axes it would gather the arrays on every device "
+            "under Auto mesh axes only a batch can be divided, and this would gather the arrays "
             "(Explicit axes and shard_map keep it)"
         )
     own, _ = best.share(problem)

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from jkernels._core import choice, placement, sharding
+from jkernels._core import choice, parts, placement, sharding
 from jkernels._core.kernel import Configuration
-from jkernels._core.op import Arrays, Names, Op, Problem
+from jkernels._core.op import Arrays, Names, Op, Parts, Problem
 
 
 def describe(
@@ -20,16 +20,34 @@ def describe(
     results: Names,
     platform: str,
     devices: int = 1,
+    sharded: Sequence[parts.Sharded] | None = None,
     client: Any = None,
+    **facts: bool,
 ) -> Problem:
     """What one device has to do, given the type of the batched operand `name`."""
-    shape = sharding.local_shape(op, name, like)
-    weight_batch, batch = map(math.prod, op.leading(name, shape))
-    sizes = weight_batch, batch, op.groups(name, shape)
-    device = placement.target(platform, like.sharding.mesh, client)
-    return Problem(
-        op, results, *sizes, like.dtype, platform, sharding.is_auto(like, devices), device
-    )
+    shape, mesh = sharding.local_shape(op, name, like), like.sharding.mesh
+    device = placement.target(platform, mesh, client)
+
+    def of(shape: Sequence[int], is_auto: bool, own: Parts | None) -> Problem:
+        weight_batch, batch = map(math.prod, op.leading(name, shape))
+        sizes = weight_batch, batch, op.groups(name, shape)
+        return Problem(
+            op, results, *sizes, like.dtype, platform, is_auto, device, parts=own, **facts
+        )
+
+    whole = of(shape, sharding.is_auto(like, devices), None)
+    leading = sum(op.leading(name, shape), ())
+    if platform == "any" or mesh.explicit_axes or mesh.manual_axes:
+        return whole
+    if any(map(jax.export.is_symbolic_dim, leading)):
+        cut = parts.by_image(leading) if op.implementation == platform == "cpu" else None
+    else:
+        manual = None if platform in parts.PARTITIONED else mesh
+        cut = parts.among_devices(leading, devices, manual, sharded) if whole.auto_sharded else None
+    if not cut or (whole.exporting and not op.implementation):
+        return whole
+    part = of([n // cut.number if i == cut.axis else n for i, n in enumerate(shape)], False, cut)
+    return whole if choice.choose(part).backend == "xla" else part
 
 
 def run(problem: Problem, configuration: Configuration, arrays: Arrays) -> Arrays:
@@ -62,6 +80,8 @@ def as_function(
             found[n].reshape(op.shape(n, operands[0], arrays[0].shape)) for n in problem.results
         ]
 
+    if problem.parts:
+        return parts.mapped(local, op, problem.parts, operands, problem.results, like.sharding.mesh)
     return sharding.on_each_device(local, op, operands, problem.results, like)
 
 
@@ -76,8 +96,15 @@ def lower(
     like, module = ctx.avals_in[0], ctx.module_context
     axes: Any = module.axis_context  # Inside shard_map it has a mesh instead of a count.
     devices = axes.num_devices if hasattr(axes, "num_devices") else axes.mesh.size
-    problem = describe(op, operands[0], like, results, platform, devices, module.backend)
-    problem = problem.replace(
+    problem = describe(
+        op,
+        operands[0],
+        like,
+        results,
+        platform,
+        devices,
+        sharded=parts.of_module(module) if devices > 1 else (),
+        client=module.backend,
         exporting=module.lowering_parameters.for_export,
         offloaded=platform == "cpu" and platform not in module.platforms,
     )

@@ -75,7 +75,7 @@ class Op(abc.ABC):
         """With so many times y's channels, if that is the way to map over these operands."""
         return None
 
-    def parts(self, problem: "Problem") -> list["Problem"]:
+    def layers_of(self, problem: "Problem") -> list["Problem"]:
         """The layers that it is made of."""
         return [problem]
 
@@ -193,6 +193,14 @@ class WithDerivatives(Op):
         """The cotangents of the operands that are `unknown`, and given by their types."""
 
 
+class Parts(NamedTuple):
+    """One of the leading axes, cut into so many."""
+
+    axis: int
+    number: Any
+    mesh_axes: tuple[str, ...] = ()  # If there are any, each device has one part.
+
+
 OpType = TypeVar("OpType", bound=Op)
 
 
@@ -210,6 +218,7 @@ class Problem(Generic[OpType]):
     auto_sharded: bool = False
     device: Device = Device()  # noqa: RUF009 (it is immutable)
     exporting: bool = False
+    parts: Parts | None = None  # If it is one of several, as in parts.py.
     offloaded: bool = False  # to the host, from an accelerator's program
     has_constant_weights: bool = False  # which will be prepared, if the chosen kernel can use that
 

@@ -41,7 +41,7 @@ class Block(WithDerivatives):
         prefix = f"{index}."
         return {n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}
 
-    def parts(self, problem: Problem) -> list[Problem]:
+    def layers_of(self, problem: Problem) -> list[Problem]:
         pairs = zip(self.layers, self.layer_groups, strict=True)
         return [problem.replace(op=op, groups=groups, results=("y",)) for op, groups in pairs]
 
@@ -57,7 +57,7 @@ class Block(WithDerivatives):
         return pull_back(cotangents)[0]
 
     def signature(self, problem: Problem) -> Signature:
-        parts: list[Any] = [part.op.signature(part) for part in self.parts(problem)]
+        parts: list[Any] = [part.op.signature(part) for part in self.layers_of(problem)]
         layer, step = ("; ".join(words) for words in zip(*parts, strict=True))
         return Signature(
             layer, "gate; " * self.is_gated + step + "; sums" * ("sums" in problem.results)

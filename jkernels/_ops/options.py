@@ -41,6 +41,8 @@ def integer(name: str, value: Any, least: float = -math.inf) -> int:
         raise TypeError(f"{name} takes integers; got {value!r}")
     if number < least:
         raise ValueError(f"{name} must be at least {least}; got {number}")
+    if abs(number) >= 2**63:
+        raise ValueError(f"{name} must fit a 64-bit integer; got {number}")
     return number
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
 from jkernels._backends import BACKENDS
-from jkernels._core import Activation, activations, cdiv, choice, lowering
+from jkernels._core import Activation, activations, cdiv, choice, lowering, parts
 from jkernels._core.epilogue import Step, named_activation
 from jkernels._core.placement import placement
 from jkernels._core.primitive import op_p
@@ -29,6 +29,19 @@ class Entry(NamedTuple):
     candidate: Any = None
 
 
+class Where(NamedTuple):
+    platform: str
+    devices: int
+    sharded: list[parts.Sharded]
+
+    def problem(self, eqn: JaxprEqn, **changes: Any) -> Any:
+        """That of a call to an op."""
+        op, operands, results = map(eqn.params.__getitem__, ("op", "operands", "results"))
+        return lowering.describe(
+            op.replace(**changes), operands[0], eqn.invars[0].aval, results, *self
+        )
+
+
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     """A table of the convolutions in `fn(*args, **kwargs)`: each one's kernel, and what it fuses.
 
@@ -46,14 +59,14 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
 
 
 def entries(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Entry]:
-    eqns, platform, devices = traced(fn, args, kwargs)
+    eqns, where = traced(fn, args, kwargs)
     readers = {op_p: _of_op, primitives.conv_general_dilated_p: _of_lax}
     eqns = [eqn for eqn in eqns if eqn.primitive in readers]
-    return [entry for eqn in eqns for entry in readers[eqn.primitive](eqn, platform, devices)]
+    return [entry for eqn in eqns for entry in readers[eqn.primitive](eqn, where)]
 
 
-def traced(fn: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[list[JaxprEqn], str, int]:
-    """Every equation of a call, nested ones too; its platform; and its number of devices."""
+def traced(fn: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[list[JaxprEqn], Where]:
+    """Every equation of a call, nested ones too."""
     leaves = jax.tree.leaves((args, kwargs))
     kinds = jax.Array | np.ndarray | jax.ShapeDtypeStruct
     arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
@@ -67,7 +80,8 @@ def traced(fn: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[list[Jaxp
         program = jax.make_jaxpr(of_arrays)(arrays)
     platform, devices = placement([*arrays.values(), *program.consts])
     eqns = list(_equations(program.jaxpr))
-    return eqns, platform, max([devices, *map(_devices_named, eqns)])
+    devices = max([devices, *map(_devices_named, eqns)])
+    return eqns, Where(platform, devices, parts.of_arrays(arrays.values()))
 
 
 def _devices_named(eqn: JaxprEqn) -> int:
@@ -84,9 +98,9 @@ def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from _equations(inner)
 
 
-def _of_lax(eqn: JaxprEqn, platform: str, devices: int) -> Iterator[Entry]:
+def _of_lax(eqn: JaxprEqn, where: Where) -> Iterator[Entry]:
     x, w = (var.aval.str_short() for var in eqn.invars)
-    found = raising.raised(eqn, raising.Target(platform, devices=devices))
+    found = raising.raised(eqn, raising.Target(where.platform, devices=where.devices))
     if isinstance(found, raising.Raised):
         note = "it is not a call to jkernels; jkernels.accelerate would take it"
     else:
@@ -94,12 +108,11 @@ def _of_lax(eqn: JaxprEqn, platform: str, devices: int) -> Iterator[Entry]:
     yield Entry(f"lax convolution of {x} with {w}", "xla", "lax", (), [note])
 
 
-def _of_op(eqn: JaxprEqn, platform: str, devices: int) -> Iterator[Entry]:
-    op, operands, results = map(eqn.params.__getitem__, ("op", "operands", "results"))
-    whole = lowering.describe(op, operands[0], eqn.invars[0].aval, results, platform, devices)
-    chosen, parts = choice.choose(whole), op.parts(whole)
-    is_joined = parts != [whole] and chosen.backend != "xla"
-    for number, problem in enumerate(parts, 1):
+def _of_op(eqn: JaxprEqn, where: Where) -> Iterator[Entry]:
+    whole, operands = where.problem(eqn), eqn.params["operands"]
+    chosen, layers, results = choice.choose(whole), whole.op.layers_of(whole), whole.results
+    is_joined = layers != [whole] and chosen.backend != "xla"
+    for number, problem in enumerate(layers, 1):
         candidate = chosen if is_joined or problem is whole else choice.choose(problem)
         op, (own, rest), notes = problem.op, candidate.configuration.kernel.share(problem), []
         fused = [*map(_name, own.op.covered_steps().steps)]
@@ -107,9 +120,9 @@ def _of_op(eqn: JaxprEqn, platform: str, devices: int) -> Iterator[Entry]:
             fused = (
                 ["gate"] * ("gate" in operands)
                 + fused
-                + ["sums"] * ("sums" in results and number == len(parts))
+                + ["sums"] * ("sums" in results and number == len(layers))
             )
-            notes += [f"layer {number} of {len(parts)} in one call"] * (len(parts) > 1)
+            notes += [f"layer {number} of {len(layers)} in one call"] * (len(layers) > 1)
         if candidate.is_tuned or chosen.is_tuned:
             notes.append("as tuned")
         elif op.implementation == candidate.backend:
@@ -121,7 +134,7 @@ def _of_op(eqn: JaxprEqn, platform: str, devices: int) -> Iterator[Entry]:
         if op.panel:
             size = 4 * math.prod(problem.shape("panels"))
             notes.append(f"{cdiv(size, 1024):,} KiB of prepared weights")
-        if op.unfused and "y" in results and not (is_joined and number < len(parts)):
+        if op.unfused and "y" in results and not (is_joined and number < len(layers)):
             notes.append(op.unfused)
         kernel = f"{BACKENDS[candidate.backend].title} {candidate.configuration}".strip()
         yield Entry(op.title(problem), candidate.backend, kernel, fused, notes, problem, candidate)

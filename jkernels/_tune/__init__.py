@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jkernels._core import choice, lowering, placement
+from jkernels._core import choice, placement
 from jkernels._core.op import Problem
 from jkernels._core.primitive import op_p
 from jkernels._core.tuning import Entry, Tuning
@@ -88,14 +88,13 @@ def autotune(
 
 def passes(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Pass]:
     """The distinct ones, from that which moves the most in all to that which moves the least."""
-    eqns, platform, devices = explain.traced(accelerate(fn, tuning=_EveryKernel()), args, kwargs)
+    eqns, where = explain.traced(accelerate(fn, tuning=_EveryKernel()), args, kwargs)
     found, sizes = dict[Any, Pass](), collections.Counter[Any]()
     for eqn in (eqn for eqn in eqns if eqn.primitive is op_p):
-        op, names, results = map(eqn.params.__getitem__, ("op", "operands", "results"))
-        types: dict[str, Any] = {n: var.aval for n, var in zip(names, eqn.invars, strict=True)}
-        op = op.replace(tuning=None)
-        problem = lowering.describe(op, names[0], types[names[0]], results, platform, devices)
+        problem, operands = where.problem(eqn, tuning=None), list[Any](eqn.invars)
+        names, results = eqn.params["operands"], problem.results
         if (key := choice.signature(problem)) and results != ("dbias",):
-            found.setdefault(key, Pass(problem, {name: t.dtype for name, t in types.items()}))
+            dtypes = {name: var.aval.dtype for name, var in zip(names, operands, strict=True)}
+            found.setdefault(key, Pass(problem, dtypes))
             sizes[key] += sum(math.prod(problem.shape(name)) for name in (*names, *results))
     return [found[key] for key, _ in sizes.most_common()]

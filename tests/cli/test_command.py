@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -75,6 +76,9 @@ def test_a_wrong_result_is_listed_and_not_timed(run, monkeypatch):
         ("conv 1x8x8x4 3x3x4x4 --dtype int32", "only for add"),
         ("add 3 3 --stride 2", "add takes no --stride"),
         ("conv 1x8x4 3x4x4 --state", "conv takes no --state"),
+        ("causal 1x0x4 4x4 --segments 2 --state", "at least one token"),
+        ("depthwise 1x8x8x3 3x3x1x3 --stride 99999999999999999999", "must fit a 64-bit integer"),
+        (f"add {'1x' * 66}1 1", "up to 64 axes"),
         ("subtract 3 3", "invalid choice"),
     ],
 )
@@ -82,6 +86,28 @@ def test_requests_that_cannot_run(line, message, run):
     status, text = run(line)
     assert status == 2
     assert message in text
+
+
+def test_a_limit_on_the_process_s_memory(run, monkeypatch):
+    monkeypatch.setattr(_cli.resource, "getrlimit", lambda _: (2**30, 2**30))
+    status, text = run("depthwise 64x112x112x96 3x3x1x96")
+    assert status == 2 and "there are 1.0" in text
+
+
+@pytest.mark.parametrize("implementation", ["cpu", "xla"])
+@pytest.mark.parametrize("options", ["--stride 100000", "--stride 100000 --padding 100000"])
+def test_a_huge_stride_needs_no_memory(options, implementation, run):
+    line = f"depthwise 1x8x8x3 3x3x1x3 {options} --backward --implementation {implementation}"
+    assert run(line)[1].endswith("VALID\n")
+
+
+@pytest.mark.host
+def test_info(run):
+    status, text = run("info")
+    rows = dict(re.split("  +", line, maxsplit=1) for line in text.splitlines())
+    assert status == 0 and rows["jkernels"].startswith(jkernels.__version__)
+    assert rows["backend cpu"] == rows["backend xla"] == "works"
+    assert rows["backend mosaic_tpu"] == "JAX has no tpu device"
 
 
 @pytest.mark.host

@@ -4,12 +4,14 @@ import functools
 import re
 
 import jax
+import numpy as np
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jkernels as jk
 from jkernels._backends import xla
+from jkernels._core import parts
 from tests.cases import assert_close
 from tests.kernels import backends
 from tests.ops.test_every_op import CALLS, forward_and_backward
@@ -99,13 +101,64 @@ def test_inside_shard_map(check_vma, implementation):
     assert count(run(gradient, place(AxisType.Auto, specs), f), "all-gather") == 0
 
 
-@pytest.mark.parametrize("specs", SPECS)
-def test_auto_axes_take_xla_and_gather_nothing(specs):
+@pytest.mark.parametrize("specs", ["channels", "both"])
+def test_auto_axes_on_channels_take_xla_and_gather_nothing(specs):
     args = place(AxisType.Auto, SPECS[specs])
     text = run(gradient, args)
     assert 'custom_call_target="jkernels_' not in text
     assert count(text, "all-gather") == 0
     assert backends(ours("silu", None), *args) == ["xla"]
+
+
+@pytest.mark.parametrize("route", ["partitioner", "shard_map"])
+@pytest.mark.parametrize(
+    ("transform", "specs", "x", "sums"),
+    [
+        (gradient, SPECS["batch"], np.concatenate([X, -X]), 1),
+        (gradient, (P(("m", "d")), P(), P()), np.concatenate([X, -X]), 1),
+        (lambda f: jax.vmap(gradient(f), (0, None, None)), SPECS["batch"], XS, 0),
+        (lambda f: jax.vmap(f, (0, None, None)), (P(None, "d"), P(), P()), XS[:3], 0),
+    ],
+    ids=["batch", "two axes", "per example", "inner axis"],
+)
+def test_a_batch_over_auto_axes_keeps_the_kernel(transform, specs, x, sums, route, monkeypatch):
+    """The Pallas kernels' route runs here on the CPU's."""
+    monkeypatch.setattr(parts, "PARTITIONED", ("cpu",) * (route == "partitioner"))
+    jax.clear_caches()
+    args = place(AxisType.Auto, specs, (x, W, BIAS))
+    text = run(transform, args)
+    assert 'custom_call_target="jkernels_' in text
+    assert ("_partitioned" in text) == (route == "partitioner")
+    assert [count(text, name) for name in ("all-gather", "all-to-all", "all-reduce")] == [
+        0,
+        0,
+        sums,
+    ]
+    assert set(backends(transform(ours("silu", None)), *args)) == {"cpu"}
+
+
+@pytest.mark.parametrize("way", ["in_shardings", "constraint"])
+def test_an_ordinary_mesh_that_the_arguments_do_not_show(way):
+    by_batch = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "data"), P("data"))
+
+    def step(x, *rest):
+        x = jax.lax.with_sharding_constraint(x, by_batch) if way == "constraint" else x
+        return gradient(jk.accelerate(plain("silu")))(x, *rest)
+
+    options = {"in_shardings": (by_batch, None, None)} if way == "in_shardings" else {}
+    compiled = jax.jit(step, **options).lower(X, W, BIAS).compile()
+    assert "jkernels_backward_partitioned" in compiled.as_text()
+    assert count(compiled.as_text(), "all-gather") == 0
+    assert_trees_close(compiled(X, W, BIAS), gradient(plain("silu"))(X, W, BIAS))
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs JAX 0.11.2")
+@pytest.mark.parametrize(("platform", "name"), [("cuda", "mosaic_gpu"), ("tpu", "mosaic_tpu")])
+def test_a_pallas_kernel_gets_one_device_s_share_of_an_auto_batch(platform, name):
+    traced = jax.jit(gradient(ours("silu", name))).trace(*place(AxisType.Auto, SPECS["batch"]))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert text.count("sdy.manual_computation") == 2
+    assert len(re.findall("custom_call @(mosaic_gpu|tpu_custom_call)", text)) == 2
 
 
 def test_auto_axes_do_not_double_the_weight_gradient_of_lax(monkeypatch):

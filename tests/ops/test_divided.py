@@ -1,6 +1,5 @@
 """Sequences, the channels of dense layers, and `accelerate`, on four virtual CPU devices."""
 
-import functools
 import math
 import re
 
@@ -69,14 +68,15 @@ def test_a_sharded_sequence_exchanges_only_its_halo(case, axes, kind):
     assert found[0][0].sharding.is_equivalent_to(args[0].sharding, 3)
 
 
-def run_case(case, kind, *specs):
+def run_case(case, kind, *specs, implementation=None):
     def step(x, w, bias, dy):
-        y, pull_back = jax.vjp(functools.partial(getattr(jk, case.op), **case.options), x, w, bias)
+        y, pull_back = jax.vjp(case.layer(implementation=implementation), x, w, bias)
         return y, pull_back(dy)
 
     found, text = compiled_text(step, *place(kind, specs, case.draw()))
     assert_matches_reference(case, *found)
-    assert ("jkernels_backward" in text) == (kind == EXPLICIT)
+    is_data_parallel = specs[0] == P("d") and not implementation
+    assert ("jkernels_backward" in text) == (kind == EXPLICIT or is_data_parallel)
     return text
 
 
@@ -129,7 +129,7 @@ def test_auto_axes_gather_nothing_with_an_accelerator_s_method(multiplier, monke
     choose_as_on("cuda", monkeypatch)
     case = Case((2, 5, 6, 8), (3, 3), stride=2, multiplier=multiplier)
     run_case(case, AUTO, BOTH, CHANNELS, P("m"), BOTH)
-    run_case(case, AUTO, P("d"), P(), P(), P("d"))
+    run_case(case, AUTO, P("d"), P(), P(), P("d"), implementation="xla")
 
 
 def test_weights_sharded_over_the_batch_s_axis_are_gathered():
@@ -160,8 +160,9 @@ def with_out_sharding(x, w, bias):
         (lambda *a: in_shard_map(plain("silu"))(*a), AUTO, "both", True),
         (lambda *a: in_shard_map(plain("silu"), check_vma=False)(*a), AUTO, "both", True),
         (plain("silu"), AUTO, "both", False),
+        (plain("silu"), AUTO, "batch", True),
     ],
-    ids=["explicit", "out_sharding", "shard_map", "unchecked", "auto"],
+    ids=["explicit", "out_sharding", "shard_map", "unchecked", "auto", "auto batch"],
 )
 def test_accelerate(f, kind, specs, on_kernels):
     args, expected = place(kind, SPECS[specs]), gradient(plain("silu"))(X, W, BIAS)

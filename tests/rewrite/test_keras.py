@@ -154,5 +154,6 @@ def test_tuning_leaves_the_model_as_it_was(keras):
     model = small(keras)
     expected = model.predict(X, verbose=0)
     tuning = jk.autotune(model, X, training=True, progress=False)
-    assert "as tuned" in jk.explain(fast := jk.accelerate(model, tuning=tuning), X, training=True)
+    fast = jk.accelerate(model, tuning=tuning)
+    assert "as tuned" in jk.explain(fast, X, training=True)
     assert_trees_close(fast.predict(X, verbose=0), expected)

@@ -146,6 +146,7 @@ def test_a_sharded_batch_gathers_nothing(f, kind):
     x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("n")))
     compiled = jax.jit(functools.partial(jk.accelerate(f), P)).lower(x).compile()
     assert "all-gather" not in compiled.as_text()
+    assert mesh.explicit_axes or f is perceptron or "jkernels_block" in compiled.as_text()
     assert_trees_close(compiled(x), expected)
 
 

@@ -1,5 +1,8 @@
 """The `cpu` backend: the C++ kernels of csrc/, called through XLA's FFI."""
 
+import functools
+import warnings
+
 from jkernels._backends.cpu import between, block, choice, library
 from jkernels._core import Backend
 from jkernels._core.op import Problem
@@ -10,7 +13,17 @@ def _unsupported(problem: Problem) -> str | None:
         return f"it takes only floats of 16, 32 and 64 bits, and x is {problem.dtype}"
     if problem.offloaded:
         return "under compute_on, an accelerator's client would have to find its handler"
-    return library.load().missing
+    if (reason := library.load().missing) and problem.op.implementation is None:
+        _warn_once(reason)
+    return reason
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"jkernels runs on XLA, which is much slower, because {reason}", stacklevel=2)
+
+
+library.load()  # A saved program needs the handlers, and lowers nothing. This starts no backend.
 
 
 BACKEND = Backend(

@@ -37,7 +37,7 @@ class Block(LibraryKernel):
     name = "block"
 
     def unsupported(self, problem: Problem[Any]) -> str | None:
-        layers = problem.op.parts(problem)
+        layers = problem.op.layers_of(problem)
         letters = "".join(map(_letter, layers))
         if problem.weight_batch > 1 or letters not in (
             ("p",) if problem.op.is_gated else _SEQUENCES
@@ -52,7 +52,7 @@ class Block(LibraryKernel):
     def not_preferred(self, problem: Problem[Any]) -> str | None:
         if problem.op.is_gated:
             return None
-        first, *_, last = layers = problem.op.parts(problem)
+        first, *_, last = layers = problem.op.layers_of(problem)
         joined = sum(choice.nanoseconds(_kernel(layer), layer) for layer in layers)
         apart = sum(choice.nanoseconds(choice.kernels(layer)[0], layer) for layer in layers)
         if joined > GAIN * apart:
@@ -69,7 +69,10 @@ class Block(LibraryKernel):
     def request(
         self, problem: Problem[Any], configuration: Configuration, arrays: Arrays
     ) -> Request:
-        layers, operands = problem.op.parts(problem), {n: arrays[n] for n in arrays if "." not in n}
+        layers, operands = (
+            problem.op.layers_of(problem),
+            {n: arrays[n] for n in arrays if "." not in n},
+        )
         for index, layer in enumerate(layers):
             own = problem.op.operands_of(index, arrays)
             layers[index], own = _kernel(layer).readable(layer, configuration, own)

@@ -18,6 +18,13 @@ TYPES = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)
 
 _FILE = "jkernels/_backends/cpu/libjkernels.so"
 _HANDLERS = ("jkernels_forward", "jkernels_backward", "jkernels_block")
+# XLA keeps an FFI version for twelve months, in which JAX makes four minor releases.
+_SUPPORTED_MINORS = 4
+
+
+def target(handler: str, is_partitioned: bool = False) -> str:
+    """Saved programs hold this name. Its version covers the attributes of csrc/ffi/call.h."""
+    return f"{handler}{'_partitioned' * is_partitioned}_v1"
 
 
 class Isa(ctypes.Structure):
@@ -49,8 +56,8 @@ def load() -> Library:
     path = next((path for path in paths if Path(path).exists()), None)
     if path is None:
         return Library(
-            missing="its library was not built; install jkernels with pip where there is a "
-            "C++17 compiler"
+            missing="its library was not built. That needs a C++17 compiler, whose errors you "
+            "can see by installing jkernels again with pip's --verbose --no-cache-dir"
         )
     try:
         library = ctypes.CDLL(path)
@@ -58,14 +65,23 @@ def load() -> Library:
         return Library(missing=f"its library could not be loaded ({error})")
     library.jkernels_jaxlib_version.restype = ctypes.c_char_p
     built = library.jkernels_jaxlib_version().decode()
-    # Registering handlers from newer headers breaks JAX's whole CPU backend.
-    if _release(built) > _release(jaxlib.__version__):
+    # Registering handlers of an FFI version that XLA does not support breaks its whole CPU backend.
+    major, minor, patch = oldest = _release(built)
+    if (
+        not oldest
+        <= (running := _release(jaxlib.__version__))
+        <= [major, minor + _SUPPORTED_MINORS, patch]
+    ):
+        age, advice = ("newer than", "jaxlib") if running < oldest else ("too old for", "jkernels")
         return Library(
-            missing=f"its library was built against jaxlib {built}, which is newer than the "
-            f"running {jaxlib.__version__}; reinstall jkernels"
+            missing=f"its library was built against jaxlib {built}, which is {age} the "
+            f"running {jaxlib.__version__}; upgrade {advice}"
         )
     for name in _HANDLERS:
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+        handler = jax.ffi.pycapsule(getattr(library, name))
+        for own in (target(name), target(name, is_partitioned=True)):
+            jax.ffi.register_ffi_target(own, handler, platform="cpu")
+        jax.ffi.register_ffi_target_as_batch_partitionable(target(name, is_partitioned=True))
     find = library.jkernels_isa
     find.restype, find.argtypes = ctypes.POINTER(Isa), [ctypes.c_size_t]
     isas = (isa.contents for isa in itertools.takewhile(bool, map(find, itertools.count())))

@@ -105,6 +105,7 @@ class LayerKernel(LibraryKernel):
             "mirrors_weights": own.mirrors_weights,
             "epsilon": np.float32(own.epsilon),
             "is_centred": own.is_centred,
+            "has_parts": False,
             **integers(problem, "weight_batch", "batch", "groups"),
             **integers(own, "in_per_group", "out_per_group"),
             **integers(problem.op, "panel"),

@@ -29,6 +29,13 @@ def methods(problem: Problem) -> list[Method]:
     op, platform = LAX.view(problem).op, problem.platform
     if op.packed:
         return [slices.SLICES]
+    # The other methods hold a padded copy of x, or one value for each phase of the stride.
+    spanned = math.prod(max(a.padded_size, a.stride) for a in op.axes)
+    if (
+        spanned > 2**16 + 64 * math.prod(max(a.size, a.out_size) for a in op.axes)
+        and not problem.auto_sharded
+    ):
+        return [LAX]
     on_cpu, is_small = platform == "cpu", math.prod(op.kernel) <= slices.UNROLLED
     has_wide_groups = op.in_per_group * op.out_per_group > 1
     is_dense = problem.groups == 1 and has_wide_groups

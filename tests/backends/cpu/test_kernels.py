@@ -16,7 +16,7 @@ from jkernels._backends.cpu.dwconv import NHWC
 from jkernels._core import activations
 from tests.backends.cpu.cases import EDGES, LARGE, kernels_for, random_layers
 from tests.cases import SHARED, Case, assert_close, check, check_on, sweep
-from tests.kernels import fixed, on_kernels
+from tests.kernels import backends, fixed, on_kernels
 
 pytestmark = pytest.mark.host
 
@@ -188,12 +188,15 @@ def call_the_handler(changes):
         own = attributes[outer[0]] if outer else attributes
         assert name in own
         own[name] = np.int64(value) if isinstance(value, int) else value
-    handler = jax.ffi.ffi_call("jkernels_forward", [jax.ShapeDtypeStruct(x.shape, jnp.float32)])
+    handler = jax.ffi.ffi_call(
+        library.target("jkernels_forward"), [jax.ShapeDtypeStruct(x.shape, jnp.float32)]
+    )
     return jax.block_until_ready(handler(*operands.values(), **attributes))
 
 
-def test_the_handler_runs_a_call_that_is_unchanged():
-    assert_close(call_the_handler({})[0], SHARED[0].expected(*SHARED[0].draw()[:3]))
+@pytest.mark.parametrize("isa", ["portable", "avx512", "avx2", "neon"])
+def test_the_handler_runs_a_call_that_was_made_for_any_processor(isa):
+    assert_close(call_the_handler({"isa": isa})[0], SHARED[0].expected(*SHARED[0].draw()[:3]))
 
 
 @pytest.mark.parametrize(
@@ -222,6 +225,7 @@ def test_the_handler_runs_a_call_that_is_unchanged():
         ({"width.stride": 0}, "out of range"),
         ({"width.low": 2**62}, "out of range"),
         ({"width": {"size": np.int64(9)}}, "Wrong number of attributes"),
+        ({"has_parts": np.True_}, "different numbers of parts"),
         ({"isa": "mmx"}, "lacks that instruction set"),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
@@ -231,10 +235,15 @@ def test_the_handler_checks_its_arguments(changes, message):
         call_the_handler(changes)
 
 
-def test_a_library_from_newer_headers_is_not_registered(monkeypatch):
-    monkeypatch.setattr(jaxlib, "__version__", "0.9.12")
+@pytest.mark.parametrize(("version", "age"), [("0.9.12", "newer than"), ("0.16.0", "too old for")])
+def test_a_library_for_another_jaxlib_is_not_registered(version, age, monkeypatch):
+    monkeypatch.setattr(jaxlib, "__version__", version)
     monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: pytest.fail("registered"))
-    assert "newer than the running 0.9.12" in library.load.__wrapped__().missing
+    monkeypatch.setattr(library, "load", library.load.__wrapped__)
+    with pytest.warns(UserWarning, match=f"{age} the running {version}") as said:
+        for case in SHARED[:2]:
+            assert backends(case.layer(), *case.types) == ["xla"]
+    assert len(said) == 1
 
 
 def test_a_library_that_will_not_load_is_reported(monkeypatch, tmp_path):
