@@ -5,15 +5,34 @@ import functools
 import jax
 import pytest
 
+from jkernels._backends.xla import LAX
 from jkernels._backends.xla.fft import FFT
-from tests.cases import GENERAL, SHARED, Case, check, check_on, random_cases, sweep
-from tests.kernels import fixed, named
+from tests.cases import (
+    GENERAL,
+    ROUNDING,
+    SHARED,
+    Case,
+    assert_close,
+    check,
+    check_on,
+    random_cases,
+    sweep,
+)
+from tests.kernels import fixed, named, on_kernels
 
 NARROW = [
     {"dtype": "bfloat16"},
     {"dtype": "float16"},
     {"dtype": "bfloat16", "weight_dtype": "float32"},
 ]
+
+
+def rounded_once(case, platform):
+    """With no epilogue, where that would follow an accelerator's 16-bit `lax`."""
+    is_narrow = case.dtype in ("bfloat16", "float16") and case.weight_dtype in (None, case.dtype)
+    if is_narrow and platform != "cpu" and named("xla", case.problem(platform)).kernel is LAX:
+        return case.but(bias=False, activation=None, clamp=None)
+    return case
 
 
 @pytest.mark.optimised
@@ -35,7 +54,9 @@ def test_general_cases(case, name):
 def test_16_bit_types(case, types, implementation):
     if (implementation, types["dtype"]) == ("mosaic_tpu", "float16"):
         pytest.skip("the TPU kernels take no float16")
-    check(case.but(**types), implementation)
+    case, is_gpu = case.but(**types), jax.default_backend() == "gpu"
+    platform = "cuda" if is_gpu else jax.default_backend()
+    check(rounded_once(case, platform) if implementation == "xla" else case, implementation)
 
 
 def test_weights_narrower_than_x(implementation):
@@ -61,7 +82,18 @@ def test_float32_with_x64_enabled(implementation):
     ids=str,
 )
 def test_methods_that_xla_uses_on_accelerators(case, platform):
-    check_on(case, platform, functools.partial(named, "xla"))
+    check_on(rounded_once(case, platform), platform, functools.partial(named, "xla"))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_lax_on_an_accelerator_rounds_the_sums_and_then_y(dtype):
+    case = Case((2, 7, 9, 16), (3, 3), op="conv", multiplier=8, activation="silu", dtype=dtype)
+    (x, w, bias, dy), configure = case.draw(), functools.partial(named, "xla")
+    y, gradients = on_kernels(case.both_ways(), "cuda", configure)(x, w, bias, dy)
+    assert_close(y, case.expected(x, w, bias), slack=ROUNDING[dtype])
+    for found, expected in zip(gradients, case.expected_gradients(x, w, bias, dy), strict=True):
+        assert_close(found, expected, slack=2 * ROUNDING[dtype])
 
 
 @pytest.mark.host

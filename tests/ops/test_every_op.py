@@ -84,6 +84,7 @@ def test_strict_promotion_settings(op):
 
 def test_the_reference_has_every_op():
     others = {"accelerate", "conv_general_dilated", "explain", "reference", "testing"}
+    others |= {"autotune", "Tuning"}
     assert set(jk.__all__) - set(jk.reference.__all__) == others
 
 

@@ -9,7 +9,9 @@ from jkernels._backends.xla.method import Method
 from jkernels._core import Backend, Kernel
 
 LAX = method.by_transposition(
-    "lax.conv_general_dilated", lambda problem, x, w: problem.op.definition(x=x, w=w)["y"]
+    "lax.conv_general_dilated",
+    lambda problem, x, w: problem.op.definition(x=x, w=w)["y"],
+    stays_narrow=True,
 )
 _LAX_WITH_SLICES, _LAX_WITH_MATMUL = (
     dataclasses.replace(

@@ -77,7 +77,9 @@ def _by_group(problem: Problem, array: Array) -> Array:
     )
 
 
-MATMUL = dataclasses.replace(method.by_transposition("matmul", _pointwise), correlate=_correlate)
+MATMUL = dataclasses.replace(
+    method.by_transposition("matmul", _pointwise, stays_narrow=True), correlate=_correlate
+)
 BY_TAP = dataclasses.replace(
     method.by_transposition("a matmul for each tap", _tap_by_tap), weight_gradient=weight_gradient
 )

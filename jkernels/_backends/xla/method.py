@@ -72,25 +72,31 @@ def working_dtype(problem: Problem, first: jnp.dtype, *others: jnp.dtype) -> jnp
     return first if is_narrow else sum_dtype(first)
 
 
-def by_transposition(name: str, bilinear: Callable[[Problem, Array, Array], Array]) -> Method:
+def by_transposition(
+    name: str, bilinear: Callable[[Problem, Array, Array], Array], *, stays_narrow: bool = False
+) -> Method:
     """The method whose gradients are JAX's transposes of `bilinear(problem, x, w)`.
 
-    On an accelerator, float32 would take several times as long as 16 bits. So as in plain JAX,
-    the sums are rounded before the epilogue, and so is dz.
+    On an accelerator, float32 may take several times as long as 16 bits. If it `stays_narrow`, then
+    as in plain JAX the sums are rounded before the epilogue, and so is dz.
     """
 
+    def working(problem: Problem, at_the_epilogue: jnp.dtype, *others: jnp.dtype) -> jnp.dtype:
+        first = problem.dtype if stays_narrow else at_the_epilogue
+        return working_dtype(problem, first, problem.dtype, *others)
+
     def correlate(problem: Problem, x: Array, w: Array, *, dtype: jnp.dtype) -> Array:
-        work = working_dtype(problem, x.dtype, w.dtype)
+        work = working(problem, dtype, w.dtype)
         return bilinear(problem, x.astype(work), w.astype(work)).astype(dtype)
 
     def input_gradient(problem: Problem, dz: Array, w: Array, *, dtype: jnp.dtype) -> Array:
-        work = working_dtype(problem, problem.dtype, w.dtype)
+        work = working(problem, dz.dtype, w.dtype)
         x = jax.ShapeDtypeStruct(problem.shape("x")[1:], work)
         transpose = jax.linear_transpose(lambda x: bilinear(problem, x, w.astype(work)), x)
         return transpose(dz.astype(work))[0].astype(dtype)
 
     def weight_gradient(problem: Problem, x: Array, dz: Array, *, dtype: jnp.dtype) -> Array:
-        work = working_dtype(problem, x.dtype, problem.op.weight_dtype)
+        work = working(problem, dz.dtype, problem.op.weight_dtype)
         w = jax.ShapeDtypeStruct(problem.shape("w")[1:], work)
         transpose = jax.linear_transpose(lambda w: bilinear(problem, x.astype(work), w), w)
         return transpose(dz.astype(work))[0].astype(dtype)
