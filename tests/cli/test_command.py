@@ -98,7 +98,8 @@ def test_a_limit_on_the_process_s_memory(run, monkeypatch):
 @pytest.mark.parametrize("options", ["--stride 100000", "--stride 100000 --padding 100000"])
 def test_a_huge_stride_needs_no_memory(options, implementation, run):
     line = f"depthwise 1x8x8x3 3x3x1x3 {options} --backward --implementation {implementation}"
-    assert run(line)[1].endswith("VALID\n")
+    status, text = run(line)
+    assert status == 0 and text.endswith("\nVALID\n")
 
 
 @pytest.mark.host

@@ -71,6 +71,7 @@ def test_the_first_and_last_candidates_pass_the_check(fn, args, word):
     assert word in str([choice.signature(problem) for problem, _ in found])
     for problem, dtypes in found:
         trial, (first, *_, last) = Trial(problem, dtypes), choice.tunable(problem)
+        assert "cpu" in (first.backend, last.backend)
         for candidate in (first, last):
             assert trial.checked(candidate.configuration)().keys() == set(problem.results)
 

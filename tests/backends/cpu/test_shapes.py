@@ -33,7 +33,7 @@ def test_the_suites_of_the_sweep_through_accelerate(case):
             return y, *pull_back(dy)
 
         arrays = work.arrays(is_first)
-        assert "lax" not in backends(step, **arrays)
+        assert set(backends(step, **arrays)) == {"cpu"}
         for name, found in zip(work.expected, step(**arrays), strict=True):
             assert_close(found, work.whole(name, work.expected[name], is_first), name=name)
 
@@ -98,7 +98,7 @@ def test_many_filters_on_one_input_are_one_layer(layout, mapped):
     given = [
         a[0] if axis is None else np.stack(a, axis) for a, axis in zip(each, mapped, strict=True)
     ]
-    bank = jax.vmap(case.layer(), (None, *mapped))
+    bank = jax.vmap(case.layer(implementation="cpu"), (None, *mapped))
     if mapped[0] is not None:
         (entry,) = entries(bank, x, *given)
         assert (entry.problem.weight_batch, entry.problem.op.out_per_group) == (1, 6)
