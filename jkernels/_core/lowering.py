@@ -103,7 +103,7 @@ def lower(
         results,
         platform,
         devices,
-        sharded=parts.of_module(module) if devices > 1 else (),
+        sharded=parts.of_module(module) if sharding.is_auto(like, devices) else (),
         client=module.backend,
         exporting=module.lowering_parameters.for_export,
         offloaded=platform == "cpu" and platform not in module.platforms,
