@@ -35,15 +35,20 @@ def _call(module: str, function: str, *args: Any, **options: Any) -> Any:
     return getattr(importlib.import_module(f"benchmarks.{module}"), function)(*args, **options)
 
 
+def set_environment() -> None:
+    """What the frameworks' processes inherit."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The processes share the card.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for PyTorch's tensors.
+    os.environ.setdefault("TORCHINDUCTOR_FREEZING", "1")  # torch.compile folds and packs weights.
+
+
 def start(
     parser: argparse.ArgumentParser, options: argparse.Namespace
 ) -> tuple[Worker, Worker, dict[str, Any]]:
     """The workers for JAX and PyTorch, and the facts about the run."""
     if options.torch and not importlib.util.find_spec("torch"):
         parser.error("--torch needs PyTorch: pip install torch")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the card.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for PyTorch's tensors.
-    os.environ.setdefault("TORCHINDUCTOR_FREEZING", "1")  # torch.compile folds and packs weights.
+    set_environment()
     jax.config.update("jax_platforms", "cpu")  # A TPU serves one process, which is a worker.
     in_jax, in_torch = Worker("with_jax"), Worker("with_torch")
     setup = in_jax("describe") | (in_torch("describe") if options.torch else {})

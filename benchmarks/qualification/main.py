@@ -14,6 +14,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from benchmarks import workers
 from benchmarks.main import positive
 from benchmarks.qualification import items
 from benchmarks.qualification.items import DEFAULT, Item
@@ -104,8 +105,7 @@ def main() -> None:
     if not all(0 < own < 1e6 for own in (options.minutes, options.hang, options.seconds)):
         parser.error("--minutes, --hang and --seconds must be above 0, and below a million")
     options.output.mkdir(parents=True, exist_ok=True)
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The processes share the card.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for PyTorch's tensors.
+    workers.set_environment()
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(options.output / "compiled"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     limits = time.monotonic() + 60 * options.minutes, options.hang
