@@ -9,9 +9,9 @@ set(KERNELS_DIR ${CMAKE_CURRENT_LIST_DIR})
 find_package(Threads REQUIRED)
 set(SOURCES block/block.cc dwconv/nchw.cc dwconv/nchw_flat.cc dwconv/nhwc.cc
             ffi/call.cc ffi/dispatch.cc fir/fft.cc fir/fir.cc gemm/gemm.cc
-            igemm/igemm.cc igemm/wgrad.cc
+            igemm/doubts.cc igemm/igemm.cc igemm/wgrad.cc
             igemm/winograd.cc igemm/winograd_wgrad.cc norm/moments.cc norm/norm.cc
-            pool/backward.cc pool/pool.cc runtime/isa.cc)
+            pool/backward.cc pool/pool.cc runtime/isa.cc runtime/repair.cc)
 list(TRANSFORM SOURCES PREPEND ${KERNELS_DIR}/)
 add_library(kernels STATIC ${SOURCES})
 target_include_directories(kernels PUBLIC ${KERNELS_DIR})

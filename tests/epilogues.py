@@ -12,7 +12,7 @@ from jkernels._ops.conv import parallel
 from jkernels.reference import _epilogue as reference
 from tests.cases import ROUNDING, Case, assert_close
 
-BINARY = ("scale", "bias", "residual")
+BINARY = ("scale", "divisor", "bias", "residual")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +54,7 @@ class Fused:
         arrays, channels = {"x": x, "w": w}, dy.shape[self.op.channel_axis]
         for name, kind in self.op.epilogue.operands.items():
             values = random.standard_normal(dy.shape if kind == "residual" else channels)
+            values += np.sign(values) * (kind == "divisor")
             arrays[name] = values.astype(x.dtype if kind == "residual" else w.dtype)
         z, steps = self.bare.expected(x, w, None), self._reference_steps(arrays)
         for kind, operand in steps:

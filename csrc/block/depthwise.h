@@ -23,7 +23,7 @@ class RingDepthwise {
     });
     args_.source_step = axis.step() * pitch, args_.tap_step = axis.chain();
     args_.overlaps = true, args_.group = 1, args_.taps = taps_;
-    args_.bias = Taps(p), args_.affines = p.affine.count, args_.slots = TapSlots(p);
+    args_.bias = Taps(p), args_.affine = p.affine, args_.slots = TapSlots(p);
   }
 
   Range SourcesOf(Range rows) const {

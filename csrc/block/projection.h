@@ -23,7 +23,7 @@ class Projection {
   }
 
   void SetTask(Range pixels, Index part) {
-    band_ = pixels, part_ = part;
+    band_ = pixels;
     sums_ = plan_.parts > 1       ? Partial(part)
             : target_.is_direct() ? static_cast<float*>(p_.target.data) + pixels.first * columns_
                                   : scratch_.Get(pixels.size() * columns_);
@@ -42,7 +42,6 @@ class Projection {
     for (Index column = 0; column < columns_; column += chunk_) {
       IgemmArgs args = Args(sums, pixels, column, finishes);
       args.a = table_, args.depth = channels.size(), args.accumulates = !is_first;
-      args.bias = p_.bias && part_ == 0 ? p_.bias + column : nullptr;
       float* const packed = packed_ + (is_only_step || !packed_ ? 0 : column * plan_.slice);
       panels_.Supply(SliceAt(column), {&start, {0, 1}, channels}, packed, is_kept, args);
       Lookahead lookahead = column + chunk_ < columns_ ? Ahead(channels, column + chunk_) : next;
@@ -82,6 +81,7 @@ class Projection {
     args.c = sums + column, args.c_row = columns_;
     args.rows = pixels.size(), args.columns = min(chunk_, columns_ - column);
     if (!finishes) return args;
+    args.bias = p_.bias ? p_.bias + column : nullptr;
     args.affine = FromChannel(p_.affine, column), args.clamp = target_.clamp();
     if (target_.is_direct() && p_.target.residual) {
       args.residual =
@@ -104,7 +104,6 @@ class Projection {
   const float** const table_;
   Reusable& scratch_;
   Range band_;
-  Index part_;
   float* sums_;
 };
 

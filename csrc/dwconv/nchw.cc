@@ -136,7 +136,7 @@ class NchwWorker {
     const Index row_step = input_dilation_ > 1 ? target_pitch_ : w_axis.target;
     const Index plane_step = row_step * (input_dilation_ > 1 ? targets[1].size() : h_axis.target);
     DwconvArgs s = {};
-    s.source = stage_, s.taps = taps_, s.sums = sums_, s.bias = slots_, s.affines = p_.affine.count,
+    s.source = stage_, s.taps = taps_, s.sums = sums_, s.bias = slots_, s.affine = p_.affine,
     s.prefetch = &prefetch_;
     s.target = &out_, s.forward_input = &forward_input_;
     calls_.clear();
@@ -198,7 +198,7 @@ class NchwWorker {
 
   // Calls use(rows of the array, the first one's number in the box) for each plane of a box.
   template <class Use>
-  void ForEachPlane(Index Axis::* array, Index plane, const Box& b, Use use) const {
+  void ForEachPlane(Index Axis::*array, Index plane, const Box& b, Use use) const {
     const Index height = p_.axes[1].*array, width = p_.axes[2].*array;
     for (Index z = b[0].first; z < b[0].end && b[2].size() > 0; ++z) {
       use(Rows{plane + (z * height + b[1].first) * width + b[2].first, b[1].size(), b[2].size(),
@@ -207,7 +207,7 @@ class NchwWorker {
     }
   }
 
-  Range Span(Index Axis::* array, Index plane, const Box& b) const {
+  Range Span(Index Axis::*array, Index plane, const Box& b) const {
     const Index height = p_.axes[1].*array, width = p_.axes[2].*array;
     return {plane + (b[0].first * height + b[1].first) * width + b[2].first,
             plane + ((b[0].end - 1) * height + b[1].end - 1) * width + b[2].end};

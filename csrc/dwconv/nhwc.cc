@@ -90,7 +90,7 @@ class NhwcWorker {
 
   // Calls use(rows, first pixel of the box) for some channels of a box in the source or target.
   template <class Use>
-  void ForEachRows(Index Axis::* array, const Box& box, Range c, Use use) const {
+  void ForEachRows(Index Axis::*array, const Box& box, Range c, Use use) const {
     const Sizes sizes = Along(p_.axes, array);
     const Index pixels = Volume(sizes);
     const Index all = array == &Axis::source ? SourceChannels(p_) : TargetChannels(p_);
@@ -156,7 +156,7 @@ class NhwcWorker {
   // The elements that follow a block's in memory are mostly those of the next one.
   void PlanPrefetch(Prefetch& prefetch, const Box& sources, const Box& targets, Range c,
                     Index tiles) const {
-    const auto next = [&](Index Axis::* array, const Box& box, Range channels) {
+    const auto next = [&](Index Axis::*array, const Box& box, Range channels) {
       Range found = {0, 0};
       int pieces = 0;
       ForEachRows(array, box, channels, [&](const Rows& r, Index) {
@@ -201,7 +201,7 @@ class NhwcWorker {
     s.segments = segments_.data();
     s.rows = rows_.data(), s.rows_end = ListRows(targets, source, target);
     s.group = grouped_ ? 1 : p_.source_per_group;
-    s.overlaps = true, s.bias = bias_slot_, s.affines = p_.affine.count, s.slots = slots_;
+    s.overlaps = true, s.bias = bias_slot_, s.affine = p_.affine, s.slots = slots_;
     s.target = &out, s.forward_input = &forward_input,
     s.prefetch = plan_.prefetches ? &prefetch : nullptr;
     const Index tiles = (s.rows_end - s.rows) * CeilDiv(targets[2].size(), uk_.tile) *

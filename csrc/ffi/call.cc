@@ -4,6 +4,7 @@
 
 #include "runtime/isa.h"
 #include "runtime/kernels.h"
+#include "runtime/repair.h"
 #include "runtime/tasks.h"
 
 namespace jk {
@@ -28,14 +29,15 @@ Index Count(std::initializer_list<Index> shape) {
 struct NamedKernel {
   std::string_view name;
   KernelFunction run;
+  bool spreads_nan = false;  // in x, to other taps of dw
 };
 
 // In the order of Kernel.
 constexpr NamedKernel kKernels[] = {{"dwconv_nhwc", RunDwconvNhwc},
-                                    {"dwconv_nchw", RunDwconvNchw},
-                                    {"dwconv_nchw_flat", RunDwconvNchwFlat},
-                                    {"fir", RunFir},
-                                    {"fft", RunFft},
+                                    {"dwconv_nchw", RunDwconvNchw, true},
+                                    {"dwconv_nchw_flat", RunDwconvNchwFlat, true},
+                                    {"fir", RunFir, true},
+                                    {"fft", RunFft, true},
                                     {"gemm", RunGemm},
                                     {"igemm", RunIgemm},
                                     {"winograd", RunWinograd},
@@ -58,6 +60,24 @@ int FindActivation(std::string_view name) {
     if (name == names[index]) return index;
   }
   return -1;
+}
+
+// Takes the name of a 16-bit type from the start of the words, or from their end.
+Type TakeCast(std::string_view& words, bool is_first) {
+  const std::size_t space = is_first ? words.find(' ') : words.rfind(' ');
+  if (space == words.npos) return Type::kF32;
+  const std::string_view before = words.substr(0, space), after = words.substr(space + 1);
+  const std::string_view name = is_first ? before : after;
+  if (name != "bfloat16" && name != "float16") return Type::kF32;
+  words = is_first ? after : before;
+  return name == "float16" ? Type::kF16 : Type::kBF16;
+}
+
+Activation ReadActivation(const EpilogueDescription& e) {
+  std::string_view words = e.activation;
+  const Type before = TakeCast(words, true), after = TakeCast(words, false);
+  const int index = FindActivation(words);
+  return {index, e.alpha, before, after, index == 0 && words == e.activation};
 }
 
 bool ReadShape(const Description& d, bool backward, Problem& p) {
@@ -86,7 +106,7 @@ bool HasWeights(const Problem& p) { return p.kernel < Kernel::kMaxPool; }
 bool IsNormSupported(const Call& c, const Problem& p) {
   const bool keeps_shape =
       std::all_of(p.axes, p.axes + 3, [](const Axis& a) { return a.source == a.target; });
-  if (!keeps_shape || p.source_per_group != p.target_per_group) return false;
+  if (!keeps_shape || p.source_per_group != p.target_per_group || c.divides.count) return false;
   if (p.kernel == Kernel::kMoments) return !p.backward && c.moments.count;
   for (const Buffer* own : {&c.forward_input, &c.target}) {
     if (own->count && own->type != c.source.type) return false;
@@ -171,7 +191,7 @@ bool IsSupported(const Call& call, const Problem& p) {
 }
 
 bool BuffersFit(const Call& c, const Problem& p) {
-  const auto image = [&](Index Axis::* array, Index per_group) {
+  const auto image = [&](Index Axis::*array, Index per_group) {
     const Sizes s = Along(p.axes, array);
     return Count({p.weight_batch, p.batch, s[0], s[1], s[2], p.groups, per_group});
   };
@@ -197,6 +217,7 @@ bool BuffersFit(const Call& c, const Problem& p) {
          fits(c.dresidual, targets, c.source.type) &&
          fits(c.moments, p.weight_batch * p.batch * 2 * p.groups) && c.scale.count >= 0 &&
          c.scale.count % biases == 0 && c.scale.count == c.shift.count &&
+         fits(c.divides, c.scale.count / biases) &&
          fits(c.dw, weights, c.source.type == Type::kF64 ? Type::kF64 : Type::kF32) &&
          fits(c.bias, biases, c.bias.type) && fits(c.dbias, biases) &&
          fits(c.segment_positions, tokens, Type::kS32) &&
@@ -218,7 +239,7 @@ const char* Assign(const std::vector<Buffer>& buffers, std::size_t operands,
                    std::vector<Call>& calls) {
   struct Field {
     std::string_view name;
-    Buffer Call::* buffer;
+    Buffer Call::*buffer;
     bool backward, is_result = false;
   };
   static constexpr Field kFields[] = {
@@ -236,7 +257,7 @@ const char* Assign(const std::vector<Buffer>& buffers, std::size_t operands,
       {"saved", &Call::saved, true},        {"x", &Call::forward_input, true},
       {"w", &Call::weights, true},          {"segment_positions", &Call::segment_positions, true},
       {"dx", &Call::target, true, true},    {"dw", &Call::dw, true, true},
-      {"dbias", &Call::dbias, true, true}};
+      {"dbias", &Call::dbias, true, true},  {"divides", &Call::divides, false}};
   std::string_view names = calls[0].description.buffers;
   for (std::size_t i = 0; i < buffers.size(); ++i) {
     std::string_view name = names.substr(0, names.find(' '));
@@ -259,7 +280,7 @@ const char* Assign(const std::vector<Buffer>& buffers, std::size_t operands,
 
 const char* Check(const Call& c, Problem& p) {
   const EpilogueDescription& e = c.description.epilogue;
-  const Activation activation = {FindActivation(e.activation), e.alpha};
+  const Activation activation = ReadActivation(e);
   if (activation.index < 0) return "unknown activation";
   if (!ReadKernel(c.description.kernel, p)) return "unknown kernel";
   if (!ReadShape(c.description, c.backward, p)) return "a size or a step is out of range";
@@ -291,7 +312,7 @@ Parameters::Parameters(const Call& call, Problem& p, const Microkernels& uk) {
   p.bias = Widened(call.bias, uk, padded), p.gate = Widened(call.gate, uk, false);
   const Index channels = p.weight_batch * TargetChannels(p);
   p.affine = {Widened(call.scale, uk, padded), Widened(call.shift, uk, padded),
-              call.scale.count / channels, channels};
+              call.scale.count / channels, channels, Data<float>(call.divides)};
   for (const Buffer* result : {&call.target, &call.derivative, &call.dresidual, &call.dw}) {
     AskForHugePages(result->data, result->count * Bytes(result->type));
   }
@@ -306,7 +327,9 @@ const float* Parameters::Widened(const Buffer& b, const Microkernels& uk, bool p
 }
 
 void Run(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  kKernels[int(p.kernel)].run(p, uk, pool);
+  const NamedKernel& kernel = kKernels[int(p.kernel)];
+  kernel.run(p, uk, pool);
+  if (p.dw && kernel.spreads_nan) RepairDw(p, uk, pool, kernel.run);
 }
 
 }  // namespace jk

@@ -24,6 +24,7 @@ struct AxisDescription {
 
 // The steps that have no operand. An absent bound is NaN.
 struct EpilogueDescription {
+  // A name. The name of a 16-bit type before it, or after it, is a cast as in Activation.
   std::string_view activation;
   float alpha, low, high;
   bool saves_output;  // whether the backward pass gets y, and not the derivative
@@ -50,7 +51,7 @@ struct Call {
   Description description;
   bool backward = false;
   Buffer source, weights, segment_positions, target, bias, scale, shift, residual, moments;
-  Buffer panels, gate, sums, derivative;              // forward
+  Buffer panels, gate, sums, derivative, divides;     // forward
   Buffer saved, forward_input, dw, dbias, dresidual;  // backward
 };
 

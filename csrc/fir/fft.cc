@@ -2,12 +2,15 @@
 //
 // Two blocks go through one complex transform, as its real and imaginary parts. A transform's error
 // is relative to the whole of both, so an output is kept only if that error cannot matter to it.
-// The rest are summed directly: those in a silence or near a NaN, and a few by chance.
+// The rest are summed directly: those in a silence or near a NaN, and a few by chance. So are the
+// taps of dw. Sums of whole numbers are rounded to whole numbers, if the error is under a half.
+// Where much is in doubt, the fir kernel does the whole pass.
 #include <cmath>
 #include <mutex>
 #include <numeric>
 
 #include "fir/arrays.h"
+#include "fir/spread.h"
 #include "runtime/kernels.h"
 
 namespace jk {
@@ -15,8 +18,8 @@ namespace {
 
 // Of the product of the two norms, which a transform's error stays far under.
 constexpr double kError = 0x1p-49;
-// A float64 output must be this much of a typical one.
-constexpr double kLeast = 0x1p-8;
+// About how many times as long a single direct sum takes here as in the fir kernel.
+constexpr Index kDotCost = 8;
 
 // The roots of unity that FftArgs describes. The longest table so far is kept.
 std::shared_ptr<const std::vector<double>> Roots(Index size) {
@@ -43,6 +46,11 @@ struct FftPlan {
   const Index runs, tasks, threads;
   const FilterSums sums;
   const std::shared_ptr<const std::vector<double>> roots;
+  // A pair with many outputs in doubt is put off, until it is known how many there are in all.
+  bool puts_off = true;
+  mutable std::vector<char> is_put_off;  // [channel][pair]
+  mutable std::atomic<Index> outputs_put_off = 0;
+  mutable std::atomic<bool> is_spoilt = false;
 
   FftPlan(const Problem& p, const Microkernels& uk, const Pool& pool)
       : p(p),
@@ -56,7 +64,15 @@ struct FftPlan {
         tasks(Channels() * runs),
         threads(UsefulThreads(pool, Work(p))),
         sums(p, runs),
-        roots(Roots(size)) {}
+        roots(Roots(size)),
+        is_put_off(p.dw ? 0 : Channels() * pairs) {}
+
+  void PutOff(Index channel, Index pair, Index outputs) const {
+    is_put_off[channel * pairs + pair] = true;
+    if ((outputs_put_off += outputs) * kDotCost > Channels() * p.batch * axis.target) {
+      is_spoilt = true;
+    }
+  }
 
  private:
   Index Channels() const { return p.weight_batch * TargetChannels(p); }
@@ -97,8 +113,11 @@ class FftWorker {
     channel_ = task / plan_.runs;
     const Range pairs = Range{0, plan_.pairs}.Share(task % plan_.runs, plan_.runs);
     if (p_.dw) return FindDw(pairs, task % plan_.runs);
-    if (channel_ != std::exchange(transformed_, channel_)) TransformFilters();
-    for (Index pair = pairs.first; pair < pairs.end; ++pair) Convolve(pair);
+    for (Index pair = pairs.first; pair < pairs.end && !plan_.is_spoilt; ++pair) {
+      if (!plan_.puts_off && !plan_.is_put_off[channel_ * plan_.pairs + pair]) continue;
+      if (channel_ != std::exchange(transformed_, channel_)) TransformFilters();
+      Convolve(pair);
+    }
   }
 
  private:
@@ -115,7 +134,7 @@ class FftWorker {
   }
 
   // Some samples of one channel, as rows whose pitch in scratch is 1.
-  Rows Locate(Index Axis::* array, Index image, Index channel, Range samples) const {
+  Rows Locate(Index Axis::*array, Index image, Index channel, Range samples) const {
     const Index all = array == &Axis::source ? SourceChannels(p_) : TargetChannels(p_);
     const Index length = plan_.axis.*array;
     if (p_.channels_first || all == 1) {
@@ -125,7 +144,7 @@ class FftWorker {
   }
 
   // Fills `to` with a pair of blocks of the source, or of x. Returns their norm.
-  double Read(Index Axis::* array, Index pair, Index channel, double* to) {
+  double Read(Index Axis::*array, Index pair, Index channel, double* to) {
     const bool is_source = array == &Axis::source;
     double squares = 0;
     for (const Index part : {0, 1}) {
@@ -160,6 +179,8 @@ class FftWorker {
       norms_[m] = std::sqrt(fft_.dot(taps, taps, taps_));
       fft_.forward(Args(to, to));
     }
+    of_filters_ = {};
+    of_filters_.Add(filters_, inputs_ * taps_);
   }
 
   void Convolve(Index pair) {
@@ -172,56 +193,159 @@ class FftWorker {
     }
     fft_.inverse(Args(spectrum_, spectrum_));
 
-    // A norm of doubles may have underflowed, and then bounds nothing.
-    const double least = norm > 0x1p-400 ? norm * kLeast / std::sqrt(2.0 * size_) : NAN;
-    const double margin = sizeof(T) == 4 ? norm * kError : least;
-    const double bias = p_.bias ? p_.bias[channel_] : 0;
     for (const Index part : {0, 1}) {
       const auto [image, targets] = BlockOf(pair, part);
       if (!targets.size()) continue;
-      const Index count =
-          Fir().settle(spectrum_ + part * half_, targets.size(), bias, margin, row_, doubtful_);
-      SumDirectly(part, count, bias);
-      for (Index i = 0, at = channel_; i < p_.affine.count; ++i, at += p_.affine.step) {
-        const T scale = p_.affine.scale[at], shift = p_.affine.shift[at];
-        for (Index n = 0; n < targets.size(); ++n) row_[n] = row_[n] * scale + shift;
+      const Index count = DropSilent(part, Settle(part, targets.size(), norm));
+      if (plan_.puts_off && count * kDotCost > targets.size()) {
+        plan_.PutOff(channel_, pair, count);
+        continue;
       }
+      SumDirectly(part, count);
+      ApplyChannelSteps(targets.size());
       WriteRows(plan_.uk, row_, 1, p_.target,
                 Locate(&Axis::target, image, channel_ % TargetChannels(p_), targets));
     }
   }
 
-  // Of the doubtful outputs. A window of zeros is passed over, unless a tap is not finite.
-  void SumDirectly(Index part, Index count, double bias) {
-    double* const sums = other_;
-    std::fill_n(sums, count, bias);
+  const double* Samples(Index m, Index part) const { return samples_ + (2 * m + part) * half_; }
+
+  // The smallest float64 output, or tap of dw, that is kept. A typical one errs by a few roundings,
+  // and a direct sum by up to one for each tap.
+  double Least(double norm) const {
+    if (!(norm > 0x1p-400)) return NAN;  // It may have underflowed, and then bounds nothing.
+    const double share = sizeof(T) == 8 ? max(8.0 / taps_, 0x1p-8) : 0x1p-16;
+    return share * norm / std::sqrt(2.0 * size_);
+  }
+
+  // Rounds sums to the multiples of a step that they truly are. Returns how many are in doubt.
+  Index RoundToSteps(double* sums, Index count, double step, double norm) {
+    if (!(2 * norm * kError < step)) {
+      std::iota(doubtful_, doubtful_ + count, 0);
+      return count;
+    }
+    for (Index i = 0; i < count; ++i) sums[i] = std::rint(sums[i] / step) * step + 0.0;
+    return 0;
+  }
+
+  // Puts a block's outputs in the row, and returns how many are in doubt. Floats are kept only if
+  // they are correctly rounded, and so need no care for whole numbers.
+  Index Settle(Index part, Index count, double norm) {
+    double* const sums = spectrum_ + part * half_;
+    if (sizeof(T) == 4) return Fir().settle(sums, count, norm * kError, row_, doubtful_);
+    Spread<T> of_x;
+    for (Index m = 0; m < inputs_ && of_filters_.is_coarse(); ++m)
+      of_x.Add(Samples(m, part), size_);
+    if (!of_filters_.is_coarse() || !of_x.is_coarse() || of_x.is_zero() || of_filters_.is_zero()) {
+      return Fir().settle(sums, count, Least(norm), row_, doubtful_);
+    }
+    const Index doubts = RoundToSteps(sums, count, of_x.step() * of_filters_.step(), norm);
+    std::copy_n(sums, count, row_);
+    return doubts;
+  }
+
+  // A window of zeros gives zero, unless a tap is not finite. Returns how many others are in doubt.
+  Index DropSilent(Index part, Index count) {
+    double* const is_loud = other_;
+    std::fill_n(is_loud, count, false);
     for (Index m = 0; m < inputs_; ++m) {
-      const double* const samples = samples_ + (2 * m + part) * half_;
+      const double* const samples = Samples(m, part);
       for (Index i = 0, loud = 0; i < count; ++i) {
         const Index first = doubtful_[i];
         for (loud = max(loud, first); loud < first + taps_ && samples[loud] == 0;) ++loud;
-        if (loud == first + taps_ && std::isfinite(norms_[m])) continue;
-        sums[i] += fft_.dot(samples + first, filters_ + m * taps_, taps_);
+        if (loud < first + taps_ || !std::isfinite(norms_[m])) is_loud[i] = true;
       }
     }
-    for (Index i = 0; i < count; ++i) row_[doubtful_[i]] = sums[i];
+    Index kept = 0;
+    for (Index i = 0; i < count; ++i) {
+      row_[doubtful_[i]] = 0;
+      if (is_loud[i]) doubtful_[kept++] = doubtful_[i];
+    }
+    return kept;
   }
+
+  void SumDirectly(Index part, Index count) {
+    for (Index i = 0; i < count; ++i) {
+      double sum = 0;
+      for (Index m = 0; m < inputs_; ++m) {
+        sum += fft_.dot(Samples(m, part) + doubtful_[i], filters_ + m * taps_, taps_);
+      }
+      row_[doubtful_[i]] = sum;
+    }
+  }
+
+  void ApplyChannelSteps(Index count) {
+    for (Index n = 0; p_.bias && n < count; ++n) row_[n] += p_.bias[channel_];
+    for (Index i = 0, at = channel_; i < p_.affine.count; ++i, at += p_.affine.step) {
+      const T scale = p_.affine.scale[at], shift = p_.affine.shift[at];
+      const bool divides = p_.affine.divides && p_.affine.divides[i];
+      for (Index n = 0; n < count; ++n) {
+        row_[n] = (divides ? row_[n] / scale : row_[n] * scale) + shift;
+      }
+    }
+  }
+
+  // What bounds the error of one filter's dw.
+  struct Bound {
+    double norms = 0, squares = 0;  // summed over the pairs
+    Spread<T> of_source;
+  };
 
   // The spectra are summed over the run. Each part of a pair meets its own in the real part.
   void FindDw(Range pairs, Index run) {
-    for (Index pair = pairs.first; pair < pairs.end; ++pair) {
-      Read(&Axis::target, pair, channel_ % TargetChannels(p_), other_);
+    std::vector<Bound> bounds(inputs_);
+    Spread<T> of_x;
+    for (Index pair = pairs.first; pair < pairs.end && !plan_.is_spoilt; ++pair) {
+      const double x_norm = Read(&Axis::target, pair, channel_ % TargetChannels(p_), other_);
+      of_x.Add(other_, size_), of_x.Add(other_ + half_, size_);
       fft_.forward(Args(other_, other_));
       for (Index m = 0; m < inputs_; ++m) {
-        Read(&Axis::source, pair, Source(m), spectrum_);
+        Bound& bound = bounds[m];
+        const double norm = x_norm * Read(&Axis::source, pair, Source(m), spectrum_);
+        bound.norms += norm, bound.squares += norm * norm;
+        bound.of_source.Add(spectrum_, size_), bound.of_source.Add(spectrum_ + half_, size_);
         fft_.forward(Args(spectrum_, spectrum_));
         fft_.multiply(Args(spectrum_, spectra_ + 2 * half_ * m), other_, pair > pairs.first);
       }
     }
-    for (Index m = 0; m < inputs_; ++m) {
+    for (Index m = 0; m < inputs_ && !plan_.is_spoilt; ++m) {
       double *const sums = spectra_ + 2 * half_ * m, *const dw = plan_.sums.Dw(run, channel_, m);
       fft_.inverse(Args(sums, sums));
       for (Index k = 0; k < taps_; ++k) dw[k] = sums[k] / size_;
+      const Index count = SettleTaps(dw, bounds[m], of_x);
+      if (count * kDotCost > taps_) {
+        plan_.is_spoilt = true;
+      } else if (count) {
+        SumTapsDirectly(pairs, m, count, dw);
+      }
+    }
+  }
+
+  // Returns how many are in doubt.
+  Index SettleTaps(double* dw, const Bound& bound, const Spread<T>& of_x) {
+    const bool is_silent = of_x.is_zero() || bound.of_source.is_zero();
+    if (!is_silent && of_x.is_coarse() && bound.of_source.is_coarse()) {
+      return RoundToSteps(dw, taps_, of_x.step() * bound.of_source.step(), bound.norms);
+    }
+    const double least = is_silent ? -1 : Least(std::sqrt(bound.squares));
+    Index count = 0;
+    for (Index k = 0; k < taps_; ++k) {
+      if (!(std::abs(dw[k]) > least && std::isfinite(dw[k]))) doubtful_[count++] = k;
+    }
+    return count;
+  }
+
+  void SumTapsDirectly(Range pairs, Index m, Index count, double* dw) {
+    for (Index i = 0; i < count; ++i) dw[doubtful_[i]] = 0;
+    for (Index pair = pairs.first; pair < pairs.end; ++pair) {
+      Read(&Axis::target, pair, channel_ % TargetChannels(p_), other_);
+      Read(&Axis::source, pair, Source(m), spectrum_);
+      for (const Index part : {0, 1}) {
+        const Index at = part * half_, length = BlockOf(pair, part).targets.size();
+        for (Index i = 0; i < count; ++i) {
+          dw[doubtful_[i]] += fft_.dot(spectrum_ + at + doubtful_[i], other_ + at, length);
+        }
+      }
     }
   }
 
@@ -233,13 +357,17 @@ class FftWorker {
   Index* const doubtful_;
   double *const samples_, *const spectrum_, *const other_, *const spectra_, *const filters_;
   std::vector<double> norms_;
+  Spread<T> of_filters_;
   Index channel_, transformed_ = -1;  // counted through the weight batch
 };
 
 template <class T>
 void RunFftAs(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  const FftPlan plan(p, uk, pool);
+  FftPlan plan(p, uk, pool);
   RunWorkers<FftWorker<T>>(pool, plan);
+  if (plan.is_spoilt) return RunFir(p, uk, pool);
+  plan.puts_off = false;
+  if (plan.outputs_put_off) RunWorkers<FftWorker<T>>(pool, plan);
   std::vector<Index> taps(p.dw ? Taps(p) : 0);
   std::iota(taps.begin(), taps.end(), 0);
   plan.sums.AddUp<T>(taps);

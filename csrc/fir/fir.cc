@@ -122,8 +122,9 @@ class FirWorker {
         args.target = target_->Plane(plane, own);
         args.weights = weights_ + (own * p_.source_per_group + m) * taps_;
         args.source_taps = taps_, args.target_taps = taps_ * p_.source_per_group;
-        args.accumulates = m > 0, args.bias = p_.bias ? p_.bias + channel : nullptr;
-        args.affine = sources.end == group.end ? FromChannel(p_.affine, channel) : Affine();
+        const bool is_last = sources.end == group.end;
+        args.accumulates = m > 0, args.bias = p_.bias && is_last ? p_.bias + channel : nullptr;
+        args.affine = is_last ? FromChannel(p_.affine, channel) : Affine();
         FirOf<T>(plan_.uk).convolve(args);
       }
       if (p_.dw) {

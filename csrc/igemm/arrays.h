@@ -83,7 +83,7 @@ class Target {
 
   bool is_direct() const {
     const Output& o = p_.target;
-    return o.type == Type::kF32 && !o.activation.index && !o.derivative && !is_planar_ &&
+    return o.type == Type::kF32 && o.activation.does_nothing && !o.derivative && !is_planar_ &&
            p_.target_per_group % uk_.lanes == 0;
   }
 

@@ -43,8 +43,8 @@ class Product {
   void Run(const Slice& slice, const Lookahead& next, float* into = nullptr, Index pitch = 0) {
     const Index rows = block_.size(), columns = RoundUp(slice.columns.size(), uk_.lanes);
     const Index width = RoundUp(columns, uk_.panel), all = TargetChannels(p_);
-    const bool is_direct =
-        into ? !p_.target.activation.index : target_.is_direct() && Volume(Phase::Counts(p_)) == 1;
+    const bool is_direct = into ? p_.target.activation.does_nothing
+                                : target_.is_direct() && Volume(Phase::Counts(p_)) == 1;
     const bool keeps = depth_ * width <= kKeptFloats, is_kept = keeps && kept_ == slice;
     float* packed = p_.is_prepared ? nullptr : packed_.Get((keeps ? depth_ : deepest_) * width);
     kept_ = keeps ? std::optional(slice) : std::nullopt;
@@ -64,8 +64,7 @@ class Product {
       args.a_segment = rows, args.segments = chunk.segments.size();
       args.offset = chunk.depth.first, args.depth = chunk.depth.size();
       args.c_row = c_row, args.columns = columns, args.padding = windows_.zeros();
-      args.accumulates = &chunk != &chunks_.front(),
-      args.bias = p_.bias ? p_.bias + channel : nullptr;
+      args.accumulates = &chunk != &chunks_.front();
       panels_.Supply(slice, chunk, packed, is_kept, args);
       if (packed && keeps) packed += chunk.rows() * width;
 
@@ -76,6 +75,7 @@ class Product {
                                 : panels_.Ahead(slice, (&chunk)[1].first_row(), (&chunk)[1].rows());
       args.lookahead = &lookahead;
       if (is_last) {
+        args.bias = p_.bias ? p_.bias + channel : nullptr;
         args.affine = FromChannel(p_.affine, channel);
         args.clamp = is_direct ? p_.target.clamp : IsTargetPlanar(p_) ? target_.clamp() : Clamp();
         if (is_direct && p_.target.residual) {

@@ -41,20 +41,34 @@ class Tiles {
     const Range rows = RealReads(h, {0, h.target}), columns = RealReads(w, {0, w.target});
     const Index side = 3 + w.taps, pitch = source_.pixel_step();
     grid.ForEachRun(block, [&](const Grid::Run& r) {
+      const Index top = 4 * r.y - h.pad;
+      const Range ys = Range{top, top + side}.Within(rows);
+      const float* pixels[kPlanes];
+      bool was_inside = false;
       for (Index tile = r.x.first; tile < r.x.end; ++tile) {
-        const Index top = 4 * r.y - h.pad, left = 4 * tile - w.pad;
-        const Range ys = Range{top, top + side}.Within(rows);
+        const Index left = 4 * tile - w.pad;
         const Range xs = Range{left, left + side}.Within(columns);
-        const float* pixels[kPlanes];
-        if (ys.size() * xs.size() < side * side) std::fill_n(pixels, kPlanes, zeros_);
-        for (Index y = ys.first; y < ys.end; ++y) {
-          const float* const row = source_.At(first_image + r.image, 0, y, 0);
-          for (Index x = xs.first; x < xs.end; ++x)
-            pixels[(y - top) * side + x - left] = row + x * pitch;
+        const bool is_inside = ys.size() * xs.size() == side * side;
+        if (std::exchange(was_inside, is_inside) && is_inside) {
+          for (Index i = 0; i < side * side; ++i) pixels[i] += 4 * pitch;
+        } else {
+          std::fill_n(pixels, kPlanes, zeros_);
+          for (Index y = ys.first; y < ys.end; ++y) {
+            const float* const row = source_.At(first_image + r.image, 0, y, 0);
+            for (Index x = xs.first; x < xs.end; ++x) {
+              pixels[(y - top) * side + x - left] = row + x * pitch;
+            }
+          }
         }
         use(r.offset + tile - r.x.first, pixels);
       }
     });
+  }
+
+  // Whether a cell of 2x2, as in Microkernels::quiet_cells, has none of the source's own pixels.
+  bool IsPadding(const float* const* pixels, int cell) const {
+    const float* const* const corner = pixels + cell / 3 * 12 + cell % 3 * 2;
+    return corner[0] == zeros_ && corner[1] == zeros_ && corner[6] == zeros_ && corner[7] == zeros_;
   }
 
  private:

@@ -2,16 +2,22 @@
 //
 // A task takes a slice of dw through a run of blocks of tiles. It transforms a block's x, and then
 // its dy one panel at a time. The 36 products of a few inputs are transformed back at once, so only
-// the nine taps are kept from block to block. If any is not finite, the direct product does it all
-// again.
+// the nine taps are kept from block to block.
+//
+// The microkernel sums a block's taps directly where the transforms' rounding would show. The
+// direct product does it all again if that proves slow, if any tap is not finite, or if x and dy
+// both have whole numbers.
 #include "igemm/tiles.h"
 #include "runtime/kernels.h"
 
 namespace jk {
 namespace {
 
-constexpr Index kChunk = 16;  // inputs
-constexpr Index kBlockTiles = 48, kSliceChunks = 16, kTilesPerRun = 96;
+constexpr Index kChunk = kMaxTapRows;  // inputs
+constexpr Index kBlockTiles = kMaxTapTiles, kSliceChunks = 16, kTilesPerRun = 96;
+// A step of the guard takes as long as several multiply-adds of the direct product. These are
+// shares of those: what the guard may take anywhere, and what it may take beyond that in all.
+constexpr double kLocalSteps = 0.06, kExtraSteps = 0.003;
 
 // dy as the source of a layer that has no window.
 Problem OfDy(Problem p) {
@@ -29,6 +35,7 @@ struct WinogradWgradPlan {
   Split split;
   const PartialSums sums;
   const Index tasks;
+  mutable std::atomic<Index> extra_steps = 0;
   mutable std::atomic<bool> is_spoilt = false;
 
   WinogradWgradPlan(const Problem& back, const Microkernels& uk, const Pool& pool)
@@ -43,6 +50,15 @@ struct WinogradWgradPlan {
                Tiles::IsStaged(p, uk) || Tiles::IsStaged(dy, uk)),
         sums(back, Divide()),
         tasks(sums.tasks()) {}
+
+  // `products` counts those of the direct product for the same taps.
+  void Spend(Index steps, Index products) const {
+    const Index extra = steps - Index(kLocalSteps * products / uk.lanes);
+    const double all = 16.0 * tiles * Weights(p) * p.weight_batch / uk.lanes;
+    if (steps == kNotFinite || (extra > 0 && (extra_steps += extra) > kExtraSteps * all)) {
+      is_spoilt = true;
+    }
+  }
 
  private:
   Split Divide() {
@@ -72,6 +88,11 @@ class WinogradWgradWorker {
         inputs_(workspace.Next()),
         table_(workspace.Next()),
         panel_(workspace.Next()),
+        x_typical_(workspace.Next().Get(plan.chunks * kChunk)),
+        dy_typical_(workspace.Next().Get(uk_.panel)),
+        nonzeros_(workspace.Next().Get<Nonzeros>(kSliceChunks)),
+        x_pixels_(workspace.Next().Get<const float*>(kBlockTiles * kPlanes)),
+        dy_pixels_(workspace.Next().Get<const float*>(kBlockTiles * 16)),
         sums_(workspace.Next().Get(kPlanes * PaddedPlane(kChunk * uk_.panel))),
         biases_(workspace.Next().Get(uk_.panel)) {}
 
@@ -82,10 +103,10 @@ class WinogradWgradWorker {
     chunks_ = Range{0, plan_.chunks}.Share(slice % plan_.chunk_parts, plan_.chunk_parts);
     const Range panels = Range{0, plan_.panels}.Share(slice / plan_.chunk_parts, plan_.panel_parts);
     const Range run = Range{0, plan_.blocks.count()}.Share(task_.run, plan_.split.runs);
-    for (Index n = run.first; n < run.end; ++n) {
+    for (Index n = run.first; n < run.end && !plan_.is_spoilt; ++n) {
       block_ = plan_.blocks[n];
       TransformInputs();
-      for (Index panel = panels.first; panel < panels.end; ++panel) {
+      for (Index panel = panels.first; panel < panels.end && !plan_.is_spoilt; ++panel) {
         RunPanel(Range{0, p_.target_per_group}.Part(panel, uk_.panel), n > run.first);
       }
     }
@@ -103,11 +124,19 @@ class WinogradWgradWorker {
     const auto transform = [&](Index tile, const float* const* pixels) {
       float* to = inputs + tile * kChunk;
       rows_[tile] = to;
+      std::copy_n(pixels, kPlanes, x_pixels_ + tile * kPlanes);
       for (Index n = chunks_.first; n < chunks_.end; ++n, to += kPlanes * input_plane_) {
         uk_.winograd_input(pixels, Inputs(n).first, Inputs(n).size(), to, input_plane_);
       }
     };
     x_tiles_.ForEach(block_, task_.weight_index * p_.batch, group_, all, transform);
+    for (Index n = 0; n < chunks_.size(); ++n) nonzeros_[n].are_marked = false;
+
+    const float* centres[kBlockTiles * 16];
+    for (Index row = 0; row < 4 * block_.size(); ++row) {
+      std::copy_n(x_pixels_ + row / 4 * kPlanes + (row % 4 + 1) * 6 + 1, 4, centres + 4 * row);
+    }
+    uk_.find_typical(centres, 16 * block_.size(), all.first, all.size(), x_typical_ + all.first);
   }
 
   void RunPanel(Range outputs, bool accumulates) {
@@ -118,23 +147,32 @@ class WinogradWgradWorker {
     float* const biases = task_.dbias && chunks_.first == 0 ? biases_ : nullptr;
     Zero(biases_, pitch);
     const auto transform = [&](Index tile, const float* const* pixels) {
+      std::copy_n(pixels, 16, dy_pixels_ + tile * 16);
       uk_.winograd_dy(pixels, outputs.first, outputs.size(), panel + tile * pitch, plane, biases);
     };
     dy_tiles_.ForEach(block_, task_.weight_index * p_.batch, group_, outputs, transform);
     if (biases && !accumulates) Zero(task_.dbias + channel, outputs.size());
     if (biases) uk_.add(biases, 0, task_.dbias, {channel, 1, outputs.size(), 0});
 
-    for (Index n = chunks_.first; n < chunks_.end; ++n) {
+    const Index tiles = block_.size();
+    uk_.find_typical(dy_pixels_, 16 * tiles, outputs.first, outputs.size(), dy_typical_);
+    const bool is_coarse = uk_.are_coarse(dy_pixels_, 16 * tiles, outputs.first, outputs.size());
+    for (Index n = chunks_.first; n < chunks_.end && !plan_.is_spoilt; ++n) {
       const Range inputs = Inputs(n);
+      if (is_coarse && uk_.are_coarse(x_pixels_, kPlanes * tiles, inputs.first, inputs.size())) {
+        plan_.is_spoilt = true;
+        return;
+      }
       for (Index i = 0; i < kPlanes; ++i) {
         uk_.wgrad({rows_, ((n - chunks_.first) * kPlanes + i) * input_plane_, block_.size(),
                    panel + i * plane, sums_ + i * sum_plane, inputs.size(), pitch, false});
       }
-      if (!uk_.winograd_taps({sums_, sum_plane, pitch, inputs.size(), outputs.size(),
-                              task_.dw + inputs.first * all + channel, p_.source_per_group * all,
-                              all, accumulates})) {
-        plan_.is_spoilt = true;
-      }
+      const Index steps = uk_.winograd_taps(
+          {sums_, sum_plane, pitch, inputs.size(), outputs.size(),
+           task_.dw + inputs.first * all + channel, p_.source_per_group * all, all, accumulates,
+           x_pixels_, dy_pixels_, tiles, inputs.first, outputs.first, x_typical_ + inputs.first,
+           dy_typical_, nonzeros_ + (n - chunks_.first)});
+      plan_.Spend(steps, 16 * tiles * 9 * inputs.size() * pitch);
     }
   }
 
@@ -143,6 +181,9 @@ class WinogradWgradWorker {
   const Microkernels& uk_;
   Tiles x_tiles_, dy_tiles_;
   Reusable &inputs_, &table_, &panel_;
+  float *const x_typical_, *const dy_typical_;
+  Nonzeros* const nonzeros_;                          // of each of the task's chunks
+  const float **const x_pixels_, **const dy_pixels_;  // [tile][pixel]
   float *const sums_, *const biases_;
   Task task_;
   Index group_, input_plane_;

@@ -20,6 +20,7 @@ class MomentsWorker {
 
   void Run(Index task) {
     const Index pitch = plan_.pitch;
+    const bool is_centred = plan_.p.is_centred;
     const Range run = plan_.Run(task);
     const Index batches = CeilDiv(run.size(), plan_.batch);
     float* const part = plan_.found + plan_.Part(task) * 2 * pitch;
@@ -28,9 +29,10 @@ class MomentsWorker {
       const Input& x = plan_.p.source;
       const Rows rows = plan_.Locate(task, own);
       if (plan_.p.channels_first) {
-        plan_.uk.row_moments(x, rows, part + own.first, part + pitch + own.first);
+        plan_.uk.row_moments(x, rows, is_centred, part + own.first, part + pitch + own.first);
       } else {
-        plan_.uk.column_moments(x, rows, batches_ + 2 * n * pitch, batches_ + (2 * n + 1) * pitch);
+        plan_.uk.column_moments(x, rows, is_centred, batches_ + 2 * n * pitch,
+                                batches_ + (2 * n + 1) * pitch);
       }
     }
     if (plan_.p.channels_first) return;

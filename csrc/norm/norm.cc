@@ -96,7 +96,7 @@ class NormWorker {
     args.shift = affine.count ? affine.shift : p_.bias ? p_.bias + channel : nullptr;
     args.activation = p_.epilogue.activation, args.clamp = p_.epilogue.clamp;
     if (p_.moments) return args;
-    uk_.row_moments(x, rows, of(kMeans), of(kFactors));
+    uk_.row_moments(x, rows, p_.is_centred, of(kMeans), of(kFactors));
     for (Index i = 0; i < args.rows; ++i)
       SetFactor(p_, of(kMeans)[i], of(kFactors)[i] /= args.count);
     return args;

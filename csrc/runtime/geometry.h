@@ -50,7 +50,7 @@ using Sizes = std::array<Index, 3>;
 inline Sizes SizesOf(const Box& b) { return {b[0].size(), b[1].size(), b[2].size()}; }
 inline Index Volume(const Sizes& s) { return s[0] * s[1] * s[2]; }
 
-inline Sizes Along(const Axis (&axes)[3], Index Axis::* field) {
+inline Sizes Along(const Axis (&axes)[3], Index Axis::*field) {
   return {axes[0].*field, axes[1].*field, axes[2].*field};
 }
 
@@ -84,8 +84,9 @@ inline Range OwnedSources(const Problem& p, Range c) {
           FloorDiv(c.end * p.source_per_group, p.target_per_group)};
 }
 
-inline Affine FromChannel(const Affine& a, Index channel) {
-  return a.count ? Affine{a.scale + channel, a.shift + channel, a.count, a.step} : a;
+inline Affine FromChannel(Affine a, Index channel) {
+  if (a.count) a.scale += channel, a.shift += channel;
+  return a;
 }
 
 inline Index Bytes(Type type) {
@@ -97,11 +98,13 @@ inline bool HasBound(const Clamp& c) { return c.low == c.low || c.high == c.high
 // A plain array can be read, or written and clamped, without a pass through scratch.
 inline bool IsPlain(const Input& in) { return in.type == Type::kF32 && !in.saved; }
 inline bool IsPlain(const Output& o) {
-  return o.type == Type::kF32 && !o.activation.index && !o.residual && !o.derivative;
+  return o.type == Type::kF32 && o.activation.does_nothing && !o.residual && !o.derivative;
 }
 
-// The problem of one image, counted through the weight batch. It has no dw or dbias.
-inline Problem OneImage(Problem p, Index image) {
+// The problem of some images that share their weights, counted through the weight batch. It has no
+// dw or dbias.
+inline Problem OfImages(Problem p, Range images) {
+  const Index image = images.first;
   const auto move = [](auto*& array, Index elements, Type type) {
     if (array)
       array = (std::remove_reference_t<decltype(array)>)((char*)array + elements * Bytes(type));
@@ -115,7 +118,7 @@ inline Problem OneImage(Problem p, Index image) {
   move(p.stored_weights.data, index * Weights(p), p.stored_weights.type);
   move(p.bias, index * TargetChannels(p), Type::kF32);
   p.affine = FromChannel(p.affine, index * TargetChannels(p));
-  p.weight_batch = p.batch = 1;
+  p.weight_batch = 1, p.batch = images.size();
   return p;
 }
 

@@ -34,6 +34,9 @@ struct Clamp {
 struct Activation {
   int index = 0;  // in Microkernels::activations; 0 is the identity
   float alpha = 0;
+  // The types that values are rounded to: before the residual, and in a block after the clamp.
+  Type cast_before = Type::kF32, cast_after = Type::kF32;
+  bool does_nothing = true;
 };
 
 // An array that is read as floats. With `saved`, it is dy, and is multiplied as it is read by the
@@ -61,6 +64,7 @@ struct Output {
 struct Affine {
   const float *scale = nullptr, *shift = nullptr;
   Index count = 0, step = 0;
+  const float* divides = nullptr;  // nonzero for each pair with z / scale + shift in its place
 };
 
 // Tap k of target t reads source (t * stride + k * dilation - pad) / input_dilation, where that is
@@ -71,7 +75,7 @@ struct Axis {
   Index taps, stride, input_dilation, dilation, pad;
 };
 
-// target = Output(Affine(conv(source, weights) + bias))
+// target = Output(Affine(conv(source, weights) + bias)), where the bias is added to the whole sum.
 //
 // Every array leads with the weight batch. Activations are then [batch, pixels, channels] and
 // weights [taps, inputs per group, channels], or channels-first [batch, channels, pixels] and

@@ -187,8 +187,7 @@ __attribute__((noinline)) void DwconvTile(const DwconvArgs& s) {
   ForEachTilePosition(s, [&](const TargetRow row, Index c, Index lanes, Index slot) JK_LAMBDA {
     const Vec* taps = reinterpret_cast<const Vec*>(s.taps) + slot;
     const float* source = s.source + c;
-    Vec sums[kTile];
-    JK_UNROLL for (int t = 0; t < kTile; ++t) sums[t] = taps[s.bias];
+    Vec sums[kTile] = {};
     segments.ForEach(row, [&](auto shape, const TapSegment& segment, const Line& line) JK_LAMBDA {
       Vec w[shape.kTaps];
       ForEachTap<shape.kTaps>(taps + segment.tap + line.tap, tap_step,
@@ -197,9 +196,11 @@ __attribute__((noinline)) void DwconvTile(const DwconvArgs& s) {
                            Choosing<Segments>(groups, line),
                            [&](Vec value, int t, int k) JK_LAMBDA { sums[t] += value * w[k]; });
     });
-    for (const Vec *pair = taps + s.bias + 1, *end = pair + 2 * s.affines; pair < end; pair += 2) {
-      JK_UNROLL for (Vec& sum : sums) sum = sum * pair[0] + pair[1];
-    }
+    JK_UNROLL for (Vec& sum : sums) sum += taps[s.bias];
+    ForEachAffine(s.affine, [&](Index i, auto apply) JK_LAMBDA {
+      const Vec* const pair = taps + s.bias + 1 + 2 * i;
+      JK_UNROLL for (Vec& sum : sums) sum = apply(sum, pair[0], pair[1]);
+    });
     const Index at = s.target_at + row.target + c;
     if (!plain || (lanes < kLanes && !kHasMasks)) {
       Vec spilled[kTile];

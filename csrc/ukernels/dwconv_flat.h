@@ -39,7 +39,8 @@ void DwconvFlat(const FlatArgs& f) {
   constexpr int kTile = JK_REGISTERS == 32 ? (kTaps < 7 ? 4 : 2) : 9 / kTaps + (kTaps == 5);
   const Vec low = Splat(f.clamp.low), high = Splat(f.clamp.high);
   const bool clamped = IsClamped(f.clamp);
-  const Index pixels = f.pixels, tap_step = f.tap_step, affines = f.affine.count;
+  const Index pixels = f.pixels, tap_step = f.tap_step;
+  const Affine affine = f.affine;
   const std::int32_t width = f.width, *const all_columns = f.columns;
   ForEachPlane(f, [&](Index plane, const float* source) JK_LAMBDA {
     const float* const weights = f.weights + plane * f.slots;
@@ -51,7 +52,7 @@ void DwconvFlat(const FlatArgs& f) {
     const auto finish = [&](Index at, const Vec(&next)[kTaps], Index lanes) JK_LAMBDA {
       if (at >= 0) {
         const Bits columns = LoadBits(all_columns + at);
-        Vec sum = bias;
+        Vec sum = {};
         ForEachShift<kTaps>([&](int k, auto shift) JK_LAMBDA {
           constexpr int kShift = shift.value, kFirst = kShift < 0 ? kLanes + kShift : kShift;
           const Vec moved =
@@ -59,9 +60,11 @@ void DwconvFlat(const FlatArgs& f) {
                       [](int i) { return kFirst + i; });
           sum += InRow<kShift>(moved, columns, width);
         });
-        for (Index i = 0, own = plane; i < affines; ++i, own += f.affine.step) {
-          sum = sum * f.affine.scale[own] + f.affine.shift[own];
-        }
+        sum += bias;
+        ForEachAffine(affine, [&](Index i, auto apply) JK_LAMBDA {
+          const Index pair = i * affine.step + plane;
+          sum = apply(sum, affine.scale[pair], affine.shift[pair]);
+        });
         StoreLanes(target + at, clamped ? AtMost(AtLeast(sum, low), high) : sum, lanes);
       }
       JK_UNROLL for (int k = 0; k < kTaps; ++k) before[k] = last[k], last[k] = next[k];

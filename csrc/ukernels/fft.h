@@ -158,7 +158,7 @@ double Widen(const T* from, Index count, double* to) {
 }
 
 template <class T>
-Index Settle(const double* from, Index count, double bias, double margin, T* to, Index* doubtful) {
+Index Settle(const double* from, Index count, double margin, T* to, Index* doubtful) {
   using Narrow = typename AsDoubles<T>::Vector;
   // Nonzero in a lane that is in doubt, as a NaN always is, and an infinity.
   const auto doubt = [=](Doubles z) JK_LAMBDA {
@@ -172,12 +172,12 @@ Index Settle(const double* from, Index count, double bias, double margin, T* to,
     const Index end = Min(first + 8 * kDoubles, count);
     Doubles any = {};
     for (Index i = first; i < end; i += kDoubles) {
-      const Doubles z = Load(from + i) + bias;
+      const Doubles z = Load(from + i);
       *reinterpret_cast<Narrow*>(to + i) = __builtin_convertvector(z, Narrow), any += doubt(z);
     }
     if (Total(any) == 0) continue;
     for (Index i = first; i < end; i += kDoubles) {
-      const Doubles own = doubt(Load(from + i) + bias);
+      const Doubles own = doubt(Load(from + i));
       for (int k = 0; k < kDoubles && i + k < end; ++k) {
         if (own[k] != 0) doubtful[found++] = i + k;
       }

@@ -5,6 +5,7 @@
 // feeds up to six multiply-adds. For dw, a segment's sums stay there while all the tiles go by.
 #pragma once
 
+#include "ukernels/transfer.h"
 #include "ukernels/weave.h"
 
 namespace jk::JK_ISA {
@@ -45,8 +46,7 @@ void FirConvolve(const FirArgs<T>& p) {
   for (const Index* tile = p.tiles; tile < p.tiles_end; ++tile) {
     for (Index c = 0; c < p.targets; ++c) {
       T* const target = p.target + c * p.plane + *tile;
-      V sums[kFirTile];
-      JK_UNROLL for (V& sum : sums) sum = T(p.bias ? p.bias[c] : 0) - V{};
+      V sums[kFirTile] = {};
       if (p.accumulates) {
         ForEachStep<kFirTile>(target, step, [&](int t, T* at) JK_LAMBDA { sums[t] = Load(at); });
       }
@@ -66,9 +66,14 @@ void FirConvolve(const FirArgs<T>& p) {
           }
         });
       }
-      for (Index i = 0, at = c; i < p.affine.count; ++i, at += p.affine.step) {
-        JK_UNROLL for (V& sum : sums) sum = sum * T(p.affine.scale[at]) + T(p.affine.shift[at]);
+      if (p.bias) {
+        JK_UNROLL for (V& sum : sums) sum += T(p.bias[c]);
       }
+      ForEachAffine(p.affine, [&](Index i, auto apply) JK_LAMBDA {
+        const Index pair = i * p.affine.step + c;
+        const T scale = p.affine.scale[pair], shift = p.affine.shift[pair];
+        JK_UNROLL for (V& sum : sums) sum = apply(sum, scale, shift);
+      });
       ForEachStep<kFirTile>(target, step, [&](int t, T* at) JK_LAMBDA { Store(at, sums[t]); });
     }
   }

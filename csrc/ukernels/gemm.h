@@ -19,16 +19,7 @@ void GemmTile(const GemmArgs& p, Index row, Index column, Index count) {
   const auto of_column = [&](const float* values, int v) JK_LAMBDA {
     return LoadLanes<Vec>(values + column + offset(v), kVectors > 1 ? kLanes : count);
   };
-  Vec sums[kRows][kVectors];
-  JK_UNROLL for (int v = 0; v < kVectors; ++v) {
-    const Vec bias = p.bias && !p.rows_are_channels ? of_column(p.bias, v) : Vec{};
-    JK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = bias;
-  }
-  if (p.bias && p.rows_are_channels) {
-    JK_UNROLL for (int r = 0; r < kRows; ++r) {
-      JK_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] = Splat(p.bias[row + r]);
-    }
-  }
+  Vec sums[kRows][kVectors] = {};
 
   Index rows[kRows];
   JK_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -50,20 +41,28 @@ void GemmTile(const GemmArgs& p, Index row, Index column, Index count) {
     }
   }
 
-  for (Index i = 0; i < p.affine.count; ++i) {
-    const float *scales = p.affine.scale + i * p.affine.step,
-                *shifts = p.affine.shift + i * p.affine.step;
-    if (p.rows_are_channels) {
-      JK_UNROLL for (int r = 0; r < kRows; ++r) {
-        JK_UNROLL for (Vec& sum : sums[r]) sum = sum * scales[row + r] + shifts[row + r];
+  // Sets each sum to step(sum, get), where get(values) picks out the sum's channel.
+  const auto by_channel = [&](auto step) JK_LAMBDA {
+    const auto each = [&](auto of_sum) JK_LAMBDA {
+      JK_UNROLL for (int v = 0; v < kVectors; ++v) {
+        JK_UNROLL for (int r = 0; r < kRows; ++r) {
+          sums[r][v] =
+              step(sums[r][v], [&](const float* of) JK_LAMBDA { return of_sum(of, r, v); });
+        }
       }
-      continue;
+    };
+    if (p.rows_are_channels) {
+      each([&](const float* values, int r, int) JK_LAMBDA { return Splat(values[row + r]); });
+    } else {
+      each([&](const float* values, int, int v) JK_LAMBDA { return of_column(values, v); });
     }
-    JK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Vec scale = of_column(scales, v), shift = of_column(shifts, v);
-      JK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = sums[r][v] * scale + shift;
-    }
-  }
+  };
+  if (p.bias) by_channel([&](Vec sum, auto get) JK_LAMBDA { return sum + get(p.bias); });
+  ForEachAffine(p.affine, [&](Index i, auto apply) JK_LAMBDA {
+    const float* const scales = p.affine.scale + i * p.affine.step;
+    const float* const shifts = p.affine.shift + i * p.affine.step;
+    by_channel([&](Vec sum, auto get) JK_LAMBDA { return apply(sum, get(scales), get(shifts)); });
+  });
 
   const Rows c = {p.c.at + row * p.c.step + column, kRows, count, p.c.step};
   const auto for_each_sum = [&](float* to, Index step, auto use) JK_LAMBDA {

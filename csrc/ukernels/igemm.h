@@ -21,7 +21,7 @@ JK_INLINE bool IsPadding(const float* const* rows, int count) {
 template <int kRows, int kVectors>
 JK_INLINE void IgemmTile(const IgemmArgs& p, Index row, Index column, const float* panel,
                          Index at) {
-  Vec sums[kRows][kVectors];
+  Vec sums[kRows][kVectors] = {};
   const auto for_each_sum = [&](auto* array, auto use) JK_LAMBDA {
     array += at;
     JK_UNROLL for (int r = 0; r < kRows; ++r, array += p.c_row) {
@@ -29,10 +29,6 @@ JK_INLINE void IgemmTile(const IgemmArgs& p, Index row, Index column, const floa
       JK_UNROLL for (int v = 0; v < kVectors; ++v) use(array + v * kLanes, sums[r][v]);
     }
   };
-  JK_UNROLL for (int v = 0; v < kVectors; ++v) {
-    const Vec bias = p.bias && !p.accumulates ? Load(p.bias + column + v * kLanes) : Vec{};
-    JK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = bias;
-  }
 
   // Four steps fetch one row of a panel that comes later.
   constexpr Index kRowBytes = kPanel * sizeof(float);
@@ -76,13 +72,19 @@ JK_INLINE void IgemmTile(const IgemmArgs& p, Index row, Index column, const floa
   if (p.accumulates) {
     for_each_sum(p.c, [](const float* c, Vec& sum) JK_LAMBDA { sum += Load(c); });
   }
-  for (Index i = 0, pair = column; i < p.affine.count; ++i, pair += p.affine.step) {
+  if (p.bias) {
     JK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Vec scale = Load(p.affine.scale + pair + v * kLanes);
-      const Vec shift = Load(p.affine.shift + pair + v * kLanes);
-      JK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = sums[r][v] * scale + shift;
+      const Vec bias = Load(p.bias + column + v * kLanes);
+      JK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] += bias;
     }
   }
+  ForEachAffine(p.affine, [&](Index i, auto apply) JK_LAMBDA {
+    JK_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Index pair = i * p.affine.step + column + v * kLanes;
+      const Vec scale = Load(p.affine.scale + pair), shift = Load(p.affine.shift + pair);
+      JK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = apply(sums[r][v], scale, shift);
+    }
+  });
   if (p.residual) {
     for_each_sum(p.residual, [](const float* from, Vec& sum) JK_LAMBDA { sum += Load(from); });
   }

@@ -4,13 +4,14 @@
 #include "ukernels/fft.h"
 #include "ukernels/fir.h"
 #include "ukernels/gemm.h"
+#include "ukernels/guard.h"
 #include "ukernels/moments.h"
 #include "ukernels/norm.h"
 #include "ukernels/pool.h"
 #include "ukernels/shuffle.h"
 #include "ukernels/transfer.h"
 #include "ukernels/wgrad.h"
-#include "ukernels/winograd.h"
+#include "ukernels/winograd_dw.h"
 
 #define JK_QUOTE_TOKEN(name) #name
 #define JK_QUOTE(name) JK_QUOTE_TOKEN(name)
@@ -50,6 +51,9 @@ extern const Microkernels kMicrokernels = {JK_QUOTE(JK_ISA),
                                            WinogradOutput,
                                            WinogradDy,
                                            WinogradTaps,
+                                           QuietCells,
+                                           FindTypical,
+                                           AreCoarse,
                                            kFirKernels<float>,
                                            kFirKernels<double>,
                                            {Fft, InverseFft, MultiplySpectra, Dot},

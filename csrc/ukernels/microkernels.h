@@ -76,7 +76,7 @@ struct DwconvArgs {
   const float* taps;
   float* sums;
   Index bias;     // where it is among the taps
-  Index affines;  // the pairs of a scale and a shift that follow it
+  Affine affine;  // Its pairs of a scale and a shift follow the bias.
   Index slots;    // from one vector's taps or sums to the next one's
   const Output* target;
   const Input* forward_input;
@@ -114,7 +114,7 @@ struct Lookahead {
 };
 
 // c = clamp(affine(a b + bias) + residual), where the columns are whole vectors. If it
-// `accumulates`, c stands in for the bias. A row of a is in segments, and the table `a` points to
+// `accumulates`, c is added to a b. A row of a is in segments, and the table `a` points to
 // each. b is in panels, [panel][segment][depth][Microkernels::panel].
 struct IgemmArgs {
   const float* const* a = nullptr;  // [segment][row]
@@ -158,14 +158,29 @@ struct WinogradWeightArgs {
   Index plane_step;
 };
 
+constexpr Index kMaxTapRows = 16, kMaxTapTiles = 48;
+
+// Where some inputs are not zero in a block of tiles. It is filled in when it is first needed.
+struct Nonzeros {
+  bool are_marked;
+  std::uint32_t marks[3][kMaxTapTiles][kMaxTapRows];
+};
+
 // The transpose of WinogradWeightArgs: from 36 planes of sums to nine taps of dw.
+// Taps that are too small beside those sums are summed directly, from each tile's pixels.
 struct WinogradTapArgs {
   const float* sums;
   Index plane_step, pitch, rows, columns;
   float* dw;
   Index tap_step, row_step;
   bool accumulates;
+  const float *const *x, *const *dy;  // [tile][pixel]
+  Index tiles, first_input, first_output;
+  const float *x_typical, *dy_typical;  // of each row and each column, as find_typical gives them
+  Nonzeros* nonzeros;
 };
+
+constexpr int kNotFinite = -1;
 
 // From one tile's 36 sums to at most 4x4 pixels, with the steps of IgemmArgs.
 struct WinogradOutputArgs {
@@ -265,7 +280,7 @@ struct FirArgs {
   const T* weights;
   double* sums;
   Index source_taps, target_taps;  // from one's weights or sums to the next one's
-  bool accumulates;                // whether the target stands in for the bias
+  bool accumulates;                // whether the sums start from the target
   const float* bias;
   Affine affine;
 };
@@ -279,10 +294,9 @@ struct FirKernels {
   void (*deinterleave)(const T* from, Index ways, Index cells, T* planes, Index pitch);
   void (*interleave)(const T* planes, Index pitch, Index ways, Index cells, T* to);
   double (*widen)(const T* from, Index count, double* to);  // returns the sum of the squares
-  // Adds the bias, and lists the results that are in doubt: floats that could round otherwise
+  // Rounds, and lists the results that are in doubt: floats that could round otherwise
   // within the margin, or doubles that are inside it. Returns how many.
-  Index (*settle)(const double* from, Index count, double bias, double margin, T* to,
-                  Index* doubtful);
+  Index (*settle)(const double* from, Index count, double margin, T* to, Index* doubtful);
 };
 
 // Complex numbers, whose imaginary parts lie `half` after the real ones. The size is a power of
@@ -341,12 +355,23 @@ struct Microkernels {
   // Of some channels of a tile's 6x6 pixels.
   void (*winograd_input)(const float* const* pixels, Index first, Index count, float* to,
                          Index plane_step);
-  void (*winograd_weights)(const WinogradWeightArgs&);
-  bool (*winograd_output)(const WinogradOutputArgs&);  // false if a sum is not finite
+  Index (*winograd_weights)(const WinogradWeightArgs&);  // returns how many taps are zero
+  // Returns in how many channels one output is tiny beside another, or kNotFinite.
+  int (*winograd_output)(const WinogradOutputArgs&);
   // The transpose of winograd_output, for 4x4 pixels of dy. It adds them to `sums`, if any.
   void (*winograd_dy)(const float* const* pixels, Index first, Index count, float* to,
                       Index plane_step, float* sums);
-  bool (*winograd_taps)(const WinogradTapArgs&);  // false if a tap is not finite
+  // Returns how many steps its direct sums took, or kNotFinite.
+  Index (*winograd_taps)(const WinogradTapArgs&);
+  // A tile's 6x6 pixels are nine cells of 2x2. Returns a bit for each cell that is small beside the
+  // rest, every bit if a few values make up most of the tile, or kNotFinite.
+  int (*quiet_cells)(const float* const* pixels, Index count);
+  // Each column's mean magnitude, or 0 if a few values make up most of it. The rows come in fours.
+  void (*find_typical)(const float* const* rows, Index count, Index first, Index columns,
+                       float* to);
+  // Whether a column of these rows has only whole numbers, or a vector of them only fixed-point
+  // numbers of a few bits. A direct sum of such products may be exact.
+  bool (*are_coarse)(const float* const* rows, Index count, Index first, Index columns);
 
   FirKernels<float> fir_floats;
   FirKernels<double> fir_doubles;
@@ -356,9 +381,12 @@ struct Microkernels {
 
   void (*pool)(const PoolArgs&);
   void (*pool_gradient)(const PoolGradientArgs&);
-  // Moments are a mean, and the sum of the squared distances from it.
-  void (*row_moments)(const Input& from, const Rows& rows, float* means, float* squares);
-  void (*column_moments)(const Input& from, const Rows& rows, float* means, float* squares);
+  // Moments are a mean, and the sum of the squared distances from it. If they are not
+  // centred, the mean is taken to be 0.
+  void (*row_moments)(const Input& from, const Rows& rows, bool is_centred, float* means,
+                      float* squares);
+  void (*column_moments)(const Input& from, const Rows& rows, bool is_centred, float* means,
+                         float* squares);
   // From [part][means, squares][pitch]. Each part but the last is of `size` numbers, of `all`.
   void (*merge_moments)(const float* from, Index parts, Index pitch, Index size, Index all,
                         float* to);

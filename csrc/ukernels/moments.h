@@ -26,14 +26,13 @@ JK_INLINE float RowTotal(const void* array, Index at, Index count, F f) {
   return Total(total);
 }
 
-void RowMoments(const Input& x, const Rows& r, float* means, float* squares) {
-  const float share = 1.0f / r.count;
+void RowMoments(const Input& x, const Rows& r, bool is_centred, float* means, float* squares) {
   WithType(x.type, [&](auto type) JK_LAMBDA {
     const auto total = [&](Index i, auto f) JK_LAMBDA {
       return RowTotal<decltype(type)::value>(x.data, r.at + i * r.step, r.count, f);
     };
     for (Index i = 0; i < r.rows; ++i)
-      means[i] = total(i, [](Vec x) JK_LAMBDA { return x; }) * share;
+      means[i] = is_centred ? total(i, [](Vec x) JK_LAMBDA { return x; }) / r.count : 0;
     for (Index i = 0; i < r.rows; ++i) {
       const Vec mean = Splat(means[i]);
       squares[i] = total(i, [&](Vec x) JK_LAMBDA { return (x - mean) * (x - mean); });
@@ -42,8 +41,7 @@ void RowMoments(const Input& x, const Rows& r, float* means, float* squares) {
 }
 
 // It fetches as many more rows as it goes, which the hardware would not foresee.
-void ColumnMoments(const Input& x, const Rows& r, float* means, float* squares) {
-  const float share = 1.0f / r.rows;
+void ColumnMoments(const Input& x, const Rows& r, bool is_centred, float* means, float* squares) {
   const Index rows = r.rows, step = r.step;
   const void* const array = x.data;
   WithType(x.type, [&](auto type) JK_LAMBDA {
@@ -60,7 +58,7 @@ void ColumnMoments(const Input& x, const Rows& r, float* means, float* squares) 
         }
         return (rows % 2 ? even + f(LoadAs<kType>(array, at, n)) : even) + odd;
       };
-      const Vec mean = total([](Vec x) JK_LAMBDA { return x; }) * share;
+      const Vec mean = is_centred ? total([](Vec x) JK_LAMBDA { return x; }) / float(rows) : Vec{};
       Store(means + c, mean);
       Store(squares + c, total([&](Vec x) JK_LAMBDA { return (x - mean) * (x - mean); }));
     });
@@ -72,8 +70,9 @@ void MergeMoments(const float* from, Index parts, Index pitch, Index size, Index
   for (Index c = 0; c < pitch; c += kLanes) {
     const auto mean_of = [&](Index i) JK_LAMBDA { return Load(from + 2 * i * pitch + c); };
     Vec distance{}, squares{};
-    for (Index i = 1; i < parts; ++i) distance += (mean_of(i) - mean_of(0)) * count(i);
-    const Vec mean = mean_of(0) + distance / float(all);
+    const Vec origin = mean_of(0) * 0.0f == 0.0f ? mean_of(0) : Vec{};  // An infinity would cancel.
+    for (Index i = 0; i < parts; ++i) distance += (mean_of(i) - origin) * count(i);
+    const Vec mean = origin + distance / float(all);
     for (Index i = 0; i < parts; ++i) {
       squares += Load(from + (2 * i + 1) * pitch + c) +
                  (mean_of(i) - mean) * (mean_of(i) - mean) * count(i);

@@ -135,7 +135,7 @@ class NormLoops {
   template <class Add>
   JK_INLINE void Apply(const NormCoefficients& k, Index at, Index n, Add add) {
     const Vec u = (Get(p_.x, at, n) - k.mean) * k.factor;
-    Vec z = u * k.scale + k.shift;
+    Vec z = RoundedTo(p_.activation.cast_before, u * k.scale + k.shift);
     if (p_.residual) z += Get(p_.residual, at, n);
     const Activated y = Function::At(z, p_.activation.alpha);
     if constexpr (kPass == NormPass::kForward) {

@@ -84,10 +84,13 @@ JK_INLINE Halves Narrowed(Words value) {
 #endif
 }
 
-JK_INLINE Halves ToBfloat16(Vec value) {
+// Their upper halves are the nearest bfloat16.
+JK_INLINE Words RoundedBits(Vec value) {
   const Words bits = BitCast<Words>(value);
-  return Narrowed((value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16);
+  return value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
 }
+
+JK_INLINE Halves ToBfloat16(Vec value) { return Narrowed(RoundedBits(value) >> 16); }
 
 // In software, a subnormal float16 counts steps of 2^-24, which are the last bits of 0.5f. No
 // float32 here is subnormal, since XLA's threads flush those to zero.
@@ -143,6 +146,12 @@ JK_INLINE void StoreAs(void* array, Index at, Vec value, Index count) {
     StoreLanes(static_cast<std::uint16_t*>(array) + at,
                kType == Type::kF16 ? ToFloat16(value) : ToBfloat16(value), count);
   }
+}
+
+JK_INLINE Vec RoundedTo(Type type, Vec value) {
+  if (__builtin_expect(type == Type::kF32, 1)) return value;
+  if (type == Type::kF16) return FromFloat16(ToFloat16(value));
+  return BitCast<Vec>(RoundedBits(value) & 0xffff0000);
 }
 
 // Calls use(type), whose value is a constant.

@@ -10,7 +10,19 @@ JK_INLINE bool IsClamped(const Clamp& c) { return c.low == c.low || c.high == c.
 
 // Whether a tile can clamp its sums and store them straight from its registers.
 JK_INLINE bool IsPlain(const Output& o) {
-  return o.type == Type::kF32 && !o.activation.index && !o.residual && !o.derivative;
+  return o.type == Type::kF32 && o.activation.does_nothing && !o.residual && !o.derivative;
+}
+
+// Calls use(pair, apply) for each pair of an Affine, where apply(z, scale, shift) is its formula.
+template <class Use>
+JK_INLINE void ForEachAffine(const Affine& affine, Use use) {
+  for (Index i = 0; i < affine.count; ++i) {
+    if (__builtin_expect(affine.divides && affine.divides[i], 0)) {
+      use(i, [](auto z, auto scale, auto shift) JK_LAMBDA { return z / scale + shift; });
+    } else {
+      use(i, [](auto z, auto scale, auto shift) JK_LAMBDA { return z * scale + shift; });
+    }
+  }
 }
 
 // Calls use(column, lanes) for each vector of a row.
@@ -104,13 +116,15 @@ void WriteAs(const float* from, Index pitch, const Output& out, const Rows& r) {
   const Vec low = Splat(out.clamp.low), high = Splat(out.clamp.high);
   const bool clamped = IsClamped(out.clamp);
   const float alpha = out.activation.alpha;
+  const Type cast_before = out.activation.cast_before, cast_after = out.activation.cast_after;
   const void* const residual = out.residual;
   void *const values = out.data, *const derivatives = out.derivative;
   ForEachVector(r, pitch, [&](Index at, Index own, Index n) JK_LAMBDA {
-    Vec z = Load(from + own);
+    Vec z = RoundedTo(cast_before, Load(from + own));
     if (residual) z += LoadAs<kType>(residual, at, n);
     const Activated y = Function::At(z, alpha);
-    StoreAs<kType>(values, at, clamped ? AtMost(AtLeast(y.value, low), high) : y.value, n);
+    const Vec value = clamped ? AtMost(AtLeast(y.value, low), high) : y.value;
+    StoreAs<kType>(values, at, kType == Type::kF32 ? RoundedTo(cast_after, value) : value, n);
     if (!derivatives) return;
     StoreAs<kType>(derivatives, at,
                    clamped ? Inside(y.value, low, high, y.derivative) : y.derivative, n);

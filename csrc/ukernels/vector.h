@@ -87,6 +87,8 @@ JK_INLINE Vec AtMost(Vec value, Vec high) {
 #endif
 }
 
+JK_INLINE Vec Magnitude(Vec value) { return BitCast<Vec>(BitCast<Bits>(value) & 0x7fffffff); }
+
 JK_INLINE Index Min(Index a, Index b) { return a < b ? a : b; }
 
 JK_INLINE Bits LoadBits(const std::int32_t* from) {
@@ -139,6 +141,17 @@ JK_INLINE auto Total(V value) {
   value += Shuffle(value, value, [](int i) { return i ^ kHalf; });
   if constexpr (kHalf > 1) return Total<V, kHalf / 2>(value);
   return value[0];
+}
+
+// Whether a comparison holds in any lane.
+JK_INLINE bool Any(Bits holds) {
+#if defined(JK_AVX512)
+  return _mm512_test_epi32_mask(BitCast<__m512i>(holds), BitCast<__m512i>(holds));
+#elif defined(JK_AVX2)
+  return _mm256_movemask_ps(BitCast<__m256>(holds));
+#else
+  return Total(holds);
+#endif
 }
 
 // Hides a value from the optimiser, which would otherwise precompute every address and mask bit

@@ -56,8 +56,15 @@ def transpose_by_definition(
     op: Op, known: Arrays, unknown: dict[str, Any], cotangents: Arrays
 ) -> Arrays:
     function = _by_definition(op, tuple(cotangents))
+    return transposed(lambda own: function(known | own), unknown, cotangents)
+
+
+def transposed(
+    linear: Callable[[Arrays], Arrays], unknown: dict[str, Any], cotangents: Arrays
+) -> Arrays:
+    """By the rules for its derivative, which is the function itself."""
     zeros = {name: sharding.zeros(like) for name, like in unknown.items()}
-    return jax.vjp(lambda own: function(known | own), zeros)[1](cotangents)[0]
+    return jax.vjp(linear, zeros)[1](cotangents)[0]
 
 
 def _by_definition(op: Op, results: Names) -> Callable[[Arrays], Arrays]:

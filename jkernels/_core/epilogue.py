@@ -1,8 +1,8 @@
 """The steps that follow an op's sums, as oneDNN's post-ops do."""
 
 import dataclasses
-import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
@@ -21,10 +21,20 @@ def sum_dtype(dtype: DTypeLike) -> jnp.dtype:
 
 @dataclasses.dataclass(frozen=True)
 class Binary:
-    """A "scale" or a "bias" has a number for each channel. A "residual" is shaped like y."""
+    """A "scale", a "divisor" or a "bias" has a number for each channel. A "residual" is like y."""
 
     kind: str
     operand: str
+
+    @property
+    def is_added(self) -> bool:
+        return self.kind in ("bias", "residual")
+
+    def apply(self, z: Array, operand: Array) -> Array:
+        operand = operand.astype(z.dtype)
+        return (
+            z + operand if self.is_added else z * operand if self.kind == "scale" else z / operand
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +85,15 @@ class Clamp:
         return jnp.where(is_inside, values, 0.0)
 
 
-Step = Binary | Activation | Clamp
+@dataclasses.dataclass(frozen=True)
+class Cast:
+    """Rounds to a 16-bit type, where the user's program does so between two steps."""
+
+    kind: ClassVar = "cast"
+    dtype: jnp.dtype
+
+
+Step = Binary | Activation | Clamp | Cast
 
 
 def named_activation(name: str) -> Activation | Clamp:
@@ -144,21 +162,22 @@ class Epilogue:
         return bool(self.steps)
 
     def __str__(self) -> str:
-        """Part of a `Signature`."""
+        """Part of a `Signature`. There a divisor is a scale, and biases in a row are one."""
 
         def word(step: Step) -> str:
             if isinstance(step, Activation):
                 return step.name + ("" if step.alpha is None else f"({step.alpha:g})")
             return f"clamp({step.low:g},{step.high:g})" if isinstance(step, Clamp) else step.kind
 
-        return " ".join(map(word, self.steps))
+        words = " ".join(word(step) for step in self.steps if not isinstance(step, Cast))
+        return re.sub("bias( bias)+", "bias", words).replace("divisor", "scale")
 
     @property
     def operands(self) -> dict[str, str]:
         """The kind of step that each operand belongs to."""
         return {step.operand: step.kind for step in self.steps if isinstance(step, Binary)}
 
-    def then(self, step: Activation | Clamp | str) -> "Epilogue":
+    def then(self, step: Activation | Clamp | Cast | str) -> "Epilogue":
         """With one more step. A binary step is given as its kind, which also names its operand."""
         steps = self.steps
         if isinstance(step, str):
@@ -178,7 +197,7 @@ class Epilogue:
 
         The kind "shift" is a bias just after a scale.
         """
-        left, shifts = iter(kinds), {shift for _, shift in self.affines()} - {None}
+        left, shifts = iter(kinds), {shift for scale, shift in self.affines() if scale} - {None}
         for index, step in enumerate(self.steps):
             kind = "shift" if getattr(step, "operand", None) in shifts else step.kind
             if kind not in left or (isinstance(step, Activation) and step.name not in names):
@@ -186,15 +205,33 @@ class Epilogue:
         return len(self.steps)
 
     def matching_one_affine(self) -> int:
-        """As `matching`: a scale and its shift, or a bias; then a residual and a nonlinearity."""
-        last = ("residual", "activation", "clamp")
+        """As `matching`: a scale and its shift, or a bias; then the steps that may follow."""
+        last = ("cast", "residual", "activation", "clamp")
         return max(self.matching((*own, *last)) for own in (["scale", "shift"], ["bias"]))
 
-    def affines(self) -> list[tuple[str, str | None]]:
-        """The operand of each scale, with that of the bias just after it if there is one."""
-        names = [s.operand if isinstance(s, Binary) else "" for s in self.steps]
-        pairs = itertools.pairwise([*names, ""])
-        return [(a, b if b.startswith("bias") else None) for a, b in pairs if a.startswith("scale")]
+    def by_channel(self) -> list[Binary]:
+        """The steps at its start that have a number for each channel."""
+        found = []
+        for step in self.steps:
+            if not isinstance(step, Binary) or step.kind == "residual":
+                break
+            found.append(step)
+        return found
+
+    def affines(self) -> list[tuple[str | None, str | None]]:
+        """Those steps, but for a bias that comes first, as pairs of operands.
+
+        A pair is a scale or a divisor, and then a bias. It may lack either.
+        """
+        pairs: list[tuple[str | None, str | None]] = []
+        for index, step in enumerate(self.by_channel()):
+            if step.kind != "bias":
+                pairs.append((step.operand, None))
+            elif pairs and not pairs[-1][1]:
+                pairs[-1] = pairs[-1][0], step.operand
+            elif index:
+                pairs.append((None, step.operand))
+        return pairs
 
     def split(self, count: int) -> tuple["Epilogue", "Epilogue"]:
         return Epilogue(self.steps[:count]), Epilogue(self.steps[count:])
@@ -215,8 +252,9 @@ class Epilogue:
         """In plain JAX, given operands that broadcast against z."""
         for step in self.steps:
             if isinstance(step, Binary):
-                operand = operands[step.operand].astype(z.dtype)
-                z = z * operand if step.kind == "scale" else z + operand
+                z = step.apply(z, operands[step.operand])
+            elif isinstance(step, Cast):
+                z = z.astype(step.dtype).astype(z.dtype)
             elif isinstance(step, Clamp) and step.splits_ties:
                 z = step.value(z)
             else:

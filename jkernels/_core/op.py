@@ -171,7 +171,8 @@ class Op(abc.ABC):
         layer that may round is spared before a scale.
         """
         (fused, rest), dtype = self.epilogue.split(count), arrays["x"].dtype
-        wide = dtype if self.may_round and rest.matching(("scale",)) else sum_dtype(dtype)
+        is_scaled = rest.matching(("scale",)) or rest.matching(("divisor",))
+        wide = dtype if self.may_round and is_scaled else sum_dtype(dtype)
         own = {
             name: array.astype(wide) if self.layout(name).is_activation else array
             for name, array in arrays.items()

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import jax
 from jax import Array
 
-from jkernels._core import Arrays, Names, autodiff, primitive, sharding
+from jkernels._core import Arrays, Names, autodiff, primitive
 from jkernels._core.op import Layout, Problem, WithDerivatives
 from jkernels._core.tuning import Signature
 from jkernels._ops.conv.passes import Forward
@@ -27,6 +27,7 @@ class Block(WithDerivatives):
     layers: tuple[Forward, ...]
     layer_groups: tuple[int, ...]
     is_gated: bool = False
+    casts: bool = False  # whether what passes between the layers must be rounded to x's 16-bit type
 
     def own_layout(self, name: str) -> Layout:
         number, _, own = name.rpartition(".")
@@ -52,9 +53,8 @@ class Block(WithDerivatives):
         return autodiff.partial_jvp(functools.partial(self._one_by_one, results), primals, tangents)
 
     def transpose(self, known: Arrays, unknown: dict[str, Any], cotangents: Arrays) -> Arrays:
-        zeros = {name: sharding.zeros(like) for name, like in unknown.items()}
-        _, pull_back = jax.vjp(lambda own: self._one_by_one((*cotangents,), known | own), zeros)
-        return pull_back(cotangents)[0]
+        function = functools.partial(self._one_by_one, (*cotangents,))
+        return autodiff.transposed(lambda own: function(known | own), unknown, cotangents)
 
     def signature(self, problem: Problem) -> Signature:
         parts: list[Any] = [part.op.signature(part) for part in self.layers_of(problem)]

@@ -24,6 +24,7 @@ class Moments(WithBackward):
     pixels: int
     per_group: int
     width: int = 1
+    is_centred: bool = True  # If not, they are 0 and the mean square.
 
     def own_layout(self, name: str) -> Layout:
         if name == "moments":
@@ -34,6 +35,7 @@ class Moments(WithBackward):
 
     def definition(self, **operands: Array) -> Arrays:
         mean = self._mean(operands["x"])
+        mean = mean if self.is_centred else jnp.zeros_like(mean)
         variance = self._mean(jnp.square(operands["x"] - self._by_channel(mean)))
         return {"moments": jnp.stack([mean, variance], 1)}
 
@@ -59,13 +61,13 @@ class Norm(Moments):
     redundant: ClassVar = ("moments",)
 
     epsilon: float
-    is_centred: bool = True  # If not, it is x / sqrt(mean square + epsilon).
     made_in: tuple[int, ...] = ()  # the shape of x before it was reshaped, if that is known
     spends_x: bool = False  # whether nothing else reads it
 
     @property
     def moments(self) -> Moments:
-        return Moments(self.pixels, self.per_group, self.width, checks_nan=self.checks_nan)
+        sizes = self.pixels, self.per_group, self.width
+        return Moments(*sizes, self.is_centred, checks_nan=self.checks_nan)
 
     def definition(self, **operands: Array) -> Arrays:
         x = operands["x"]

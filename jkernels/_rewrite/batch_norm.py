@@ -1,13 +1,12 @@
 """Makes a batch normalisation that is left to XLA, after a kernel, keep one array fewer.
 
 To differentiate `(z - mean) * scale`, JAX keeps `z - mean` as well as z, and on a CPU XLA stores
-it. The derivative of `z * scale - mean * scale` needs z alone. The value keeps its own formula.
+it. Under `checkpoint`, the backward pass subtracts again.
 """
 
 import functools
 import operator
 from collections.abc import Container
-from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn
@@ -43,21 +42,8 @@ def replacements(tail: Tail, claimed: Container[int]) -> dict[int, JaxprEqn | No
     return {}
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+@functools.partial(jax.checkpoint, static_argnums=0)
 def _normalised(steps: tuple[str, ...], z: jax.Array, *operands: jax.Array) -> jax.Array:
     for step, operand in zip(steps, operands, strict=True):
         z = _STEPS[step](z, operand)
     return z
-
-
-@_normalised.defjvp
-def _normalised_jvp(steps: tuple[str, ...], primals: tuple, tangents: tuple) -> tuple[Any, Any]:
-    def expanded(z: jax.Array, *operands: jax.Array) -> jax.Array:
-        scale: Any = 1.0
-        bias: Any = 0.0
-        for step, operand in zip(steps, operands, strict=True):
-            bias = _STEPS[step](bias, operand)
-            scale = _STEPS[step](scale, operand) if step in ("mul", "div") else scale
-        return z * scale + bias
-
-    return _normalised(steps, *primals), jax.jvp(expanded, primals, tangents)[1]

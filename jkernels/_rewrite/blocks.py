@@ -25,7 +25,8 @@ class Joined(NamedTuple):
     def op(self) -> Block:
         layers = [call.layer for call in self.calls]
         ops, groups = zip(*((own.op, own.groups) for own in layers), strict=True)
-        return Block(ops, groups, is_gated=bool(self.gate), checks_nan=ops[0].checks_nan)
+        casts = any(call.tail.has_cast for call in self.calls[:-1])
+        return Block(ops, groups, bool(self.gate), casts, checks_nan=ops[0].checks_nan)
 
     @property
     def results(self) -> Names:
@@ -77,7 +78,7 @@ def _can_join(call: Call) -> bool:
     is_in_order = all(own == tuple(range(len(own))) for own in layer.orders[::2])
     has_one_batch_axis = layer.reshapes or x.aval.ndim == layer.op.rank + 2
     is_alike = x.aval.dtype == call.tail.first.dtype and (
-        not layer.orders or x.aval.dtype == layer.dtype("x")
+        not layer.orders or x.aval.dtype == layer.op.weight_dtype
     )
     return (
         is_in_order and has_one_batch_axis and is_alike and layer.op.implementation in (None, "cpu")

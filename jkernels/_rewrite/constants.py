@@ -59,6 +59,8 @@ def value(graph: Graph, atom: Any, depth: int = _MAX_DEPTH) -> np.ndarray | None
     writer = graph.writer(atom)
     if not depth or not writer or writer.primitive.name not in _IN_NUMPY:
         return None
+    if writer.params.get("out_dtype") is not None:
+        return None
     sources = []
     for source in writer.invars:
         sources.append(value(graph, source, depth - 1))
@@ -74,12 +76,11 @@ def folded(tail: Tail) -> Tail:
 
 
 def _folded(tail: Tail, operand: Operand) -> Operand:
-    name, arithmetic, atom = operand
+    name, atom, is_subtracted = operand
     if tail.epilogue.operands[name] == "residual" or (row := value(tail.graph, atom)) is None:
         return operand
     row = row.astype(sum_dtype(tail.first.dtype)).reshape(-1)
     row = np.broadcast_to(row, tail.first.shape[tail.channel_axis])
-    row = 1 / row if arithmetic == "div" else -row if arithmetic == "sub" else row.copy()
     if not np.isfinite(row).all():
-        return operand  # `checkify` must see a division by zero.
-    return Operand(name, "add" if arithmetic in ("add", "sub") else "mul", row)
+        return operand  # `checkify` must see where that came from.
+    return Operand(name, -row if is_subtracted else row.copy())

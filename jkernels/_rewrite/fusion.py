@@ -9,17 +9,18 @@ import math
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
-from jkernels._core import Epilogue, Kernel
-from jkernels._core.epilogue import Clamp
-from jkernels._ops.operands import FLOATS
+from jkernels._core import Epilogue, Kernel, sum_dtype
+from jkernels._core.epilogue import Cast, Clamp
 from jkernels._rewrite import activations
 from jkernels._rewrite.graph import Graph
 
+_BY_CHANNEL = {"add": "bias", "sub": "bias", "mul": "scale", "div": "divisor"}
+
 
 class Operand(NamedTuple):
-    name: str  # in the epilogue. Those with one name add up.
-    arithmetic: str  # "add", "sub", "mul" or "div"
+    name: str  # in the epilogue
     atom: Any  # or its value
+    is_subtracted: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Tail:
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)
     operands: tuple[Operand, ...] = ()
     dtype: Any = None  # that the layer rounds to, if its equations end in a wider type
+    is_cast: bool = False  # whether it has been narrowed since its last step that is no clamp
 
     @property
     def first(self) -> Any:
@@ -46,19 +48,27 @@ class Tail:
         return self.z.aval.dtype == self.first.dtype
 
     @property
+    def has_cast(self) -> bool:
+        return self.is_cast or any(isinstance(step, Cast) for step in self.epilogue.steps)
+
+    @property
     def reader(self) -> Any:
         """The equation that alone reads z."""
         return self.graph.sole_reader(self.z)
 
     def then(self, step: Any = None, indices: Any = None, operand: Any = None) -> "Tail":
-        """With the reader, or these equations, as a step. A bias merges with one just before."""
-        epilogue, operands = self.epilogue, self.operands
-        if step and not (step == "bias" and epilogue and epilogue.steps[-1].kind == "bias"):
+        """With the reader, or these equations, as a step."""
+        epilogue, operands, is_cast = self.epilogue, self.operands, self.is_cast
+        # Storing y rounds it, and it makes no difference whether a clamp comes first.
+        if is_cast and step and not isinstance(step, Clamp):
+            epilogue, is_cast = epilogue.then(Cast(self.first.dtype)), False
+        if step:
             epilogue = epilogue.then(step)
         if operand is not None:
-            operands += (Operand([*epilogue.operands][-1], self.reader.primitive.name, operand),)
+            is_subtracted = self.reader.primitive.name == "sub"
+            operands += (Operand([*epilogue.operands][-1], operand, is_subtracted),)
         indices = *self.indices, *(indices or self.graph.readers[self.z])
-        return Tail(self.graph, indices, self.channel_axis, epilogue, operands, self.dtype)
+        return Tail(self.graph, indices, self.channel_axis, epilogue, operands, self.dtype, is_cast)
 
 
 def extended(tail: Tail, kernel: Kernel, claimed: Container[int]) -> tuple[Tail, str | None]:
@@ -81,7 +91,7 @@ def extended(tail: Tail, kernel: Kernel, claimed: Container[int]) -> tuple[Tail,
 
 def channel_operand(tail: Tail, eqn: Any) -> Any:
     """The other operand, if `eqn` is arithmetic on z with one number for each channel."""
-    if (other := _other_operand(tail, eqn, ("add", "mul", "sub", "div"))) is None:
+    if (other := _other_operand(tail, eqn, (*_BY_CHANNEL,))) is None:
         return None
     # No reshape changes the distance from one channel to the next.
     first, shape, axis = tail.first.shape, tail.z.aval.shape, tail.channel_axis
@@ -95,10 +105,12 @@ def _activation(tail: Tail) -> Tail | None:
     return tail.then(*found) if found else None
 
 
-def _scale_or_bias(tail: Tail) -> Tail | None:
+def _by_channel(tail: Tail) -> Tail | str | None:
     if (operand := channel_operand(tail, tail.reader)) is None:
         return None
-    kind = "bias" if tail.reader.primitive.name in ("add", "sub") else "scale"
+    kind, steps = _BY_CHANNEL[tail.reader.primitive.name], tail.epilogue.steps
+    if kind == "bias" and steps and steps[-1].kind == "bias" and tail.z.aval.dtype.itemsize == 2:
+        return "the sum with one 16-bit bias is rounded before the next is added"
     return tail.then(kind, operand=operand)
 
 
@@ -129,13 +141,14 @@ def _clamp(tail: Tail) -> Tail | str | None:
 
 
 def _same_values(tail: Tail) -> Tail | None:
-    """A reshape, or a conversion to the layer's type or a wider one."""
+    """A reshape, or a conversion to the layer's type or to that of its sums."""
     if not (eqn := tail.reader) or len(eqn.outvars) != 1 or eqn.invars[0] is not tail.z:
         return None
     name, params, result, first = eqn.primitive.name, eqn.params, eqn.outvars[0].aval, tail.first
     if name == "convert_element_type":
-        is_wider = result.dtype in FLOATS and result.dtype.itemsize > first.dtype.itemsize
-        is_same = (is_wider or result.dtype == first.dtype) and not result.weak_type
+        is_same = result.dtype in (first.dtype, sum_dtype(first.dtype)) and not result.weak_type
+        if is_same and result.dtype.itemsize < tail.z.aval.dtype.itemsize:
+            return dataclasses.replace(tail.then(), is_cast=True)
     elif name == "broadcast_in_dim":
         axes = list(params["broadcast_dimensions"])
         is_same = result.size == first.size and axes == sorted(axes)
@@ -146,7 +159,7 @@ def _same_values(tail: Tail) -> Tail | None:
 
 PATTERNS: list[Callable[[Tail], Tail | str | None]] = [
     _activation,
-    _scale_or_bias,
+    _by_channel,
     _residual,
     _clamp,
     _same_values,

@@ -9,7 +9,7 @@ scopes only suggest where to look: what is replaced has been matched equation by
 import collections
 import functools
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend.core import JaxprEqn, Var
@@ -20,6 +20,13 @@ from jkernels._rewrite.numbering import Numbering
 from jkernels._rewrite.replacement import Call
 
 _MAX_STEPS = 4  # from dy to an equation that also reads the forward pass
+
+
+class _Place(NamedTuple):
+    """The value that is a gradient, or is its sum with other terms."""
+
+    var: Any
+    others: list[Any]
 
 
 class Gradients:
@@ -50,15 +57,20 @@ class Gradients:
         read = [a for i in own for a in graph.eqns[i].invars if isinstance(a, Var)]
         inputs = [var for var in dict.fromkeys(read) if var not in written]
         moving = [var for var in inputs if any(var is atom for atom in call.inputs)]
+        if any(isinstance(o.atom, Var) and o.atom in written for o in call.tail.operands):
+            return {}  # A step reads a statistic, whose gradient the op would not pass on.
         kept = {call.tail.z, *(call.moments.outvars if call.moments else ())}
         pattern = None
         for dy in self._cotangents([*(written - kept), *moving], call.tail.z.aval):
             pattern = pattern or _pulled_back(graph, own, inputs, moving, call.tail.z)
             places, alike = self._match(pattern, inputs, moving, dy)
-            ends = {index for index, _ in places.values()}
+            ends = {graph.written_at[place.var] for place in places.values()}
             if min(ends, default=0) <= max(own[-1], graph.written_at.get(dy, 0)):
                 continue
-            passed = self._reached(written - kept, kept, ends, alike | {*own})
+            # One equation may find several gradients, and all of its results go with it.
+            beside = {var for index in ends for var in graph.eqns[index].outvars}
+            beside -= {place.var for place in places.values()}
+            passed = self._reached((written - kept) | beside, kept, ends, alike | {*own})
             if passed is not None and not any(i in claimed for i in ends - self._spare):
                 spare = (passed | alike | {*own}) - claimed.keys()
                 found = _both_passes(call, dy, places)
@@ -110,8 +122,8 @@ class Gradients:
 
     def _match(
         self, pattern: Any, inputs: list[Any], moving: list[Any], dy: Any
-    ) -> tuple[dict[Any, tuple[int, list[Any]]], set[int]]:
-        """Where each gradient is, with the other terms there; and the equations that match."""
+    ) -> tuple[dict[Any, _Place], set[int]]:
+        """Where each gradient is, the earliest first; and the equations that match."""
         (numbers, writers), (jaxpr, own) = self._numbers, pattern
         for var, atom in zip(jaxpr.invars, [*inputs, dy], strict=True):
             numbers[var] = numbers[atom]
@@ -123,20 +135,25 @@ class Gradients:
             if any(isinstance(atom, Var) and atom in varying for atom in eqn.invars):
                 varying.update(eqn.outvars)
                 alike.update(i for var in eqn.outvars for i in writers.get(numbers[var], ()))
-        # Two biases may share a gradient. Each equation is replaced only once.
-        found = {place[0]: (var, place) for var, place in places.items() if place}
-        return dict(found[index] for index in sorted(found)), alike
+        # Two biases may share a gradient. Each value is replaced only once.
+        found = {place.var: (var, place) for var, place in places.items() if place}
+        return dict(
+            found[var] for var in sorted(found, key=self._graph.written_at.__getitem__)
+        ), alike
 
-    def _place(self, number: int) -> tuple[int, list[Any]] | None:
+    def _place(self, number: int) -> _Place | None:
         graph, (numbers, writers) = self._graph, self._numbers
         if number in writers:
-            free = (i for i in writers[number] if i not in self._ends)
-            return next(((i, []) for i in free if len(graph.eqns[i].outvars) == 1), None)
+            free = (
+                v for i in writers[number] if i not in self._ends for v in graph.eqns[i].outvars
+            )
+            return next((_Place(var, []) for var in free if numbers[var] == number), None)
         # Its terms may have been added one by one to the gradients from an input's other uses.
         wanted = numbers.terms(number)
         if not all(term in writers for term in wanted):
             return None
-        var = graph.eqns[max(writers[term][0] for term in wanted)].outvars[0]
+        last = graph.eqns[max(writers[term][0] for term in wanted)]
+        var = next(var for var in last.outvars if numbers[var] in wanted)
         while not wanted <= numbers.terms(numbers[var]):
             sums = [i for i in graph.readers[var] if _is_sum(graph.at(i))]
             if len(sums) != 1:
@@ -151,7 +168,7 @@ class Gradients:
                 return [atom]
             return [a for term in graph.eqns[graph.written_at[atom]].invars for a in others(term)]
 
-        return graph.written_at[var], others(var)
+        return _Place(var, others(var))
 
     def _reached(
         self, inner: set[Any], kept: set[Any], ends: set[int], matched: set[int]
@@ -191,9 +208,7 @@ def _is_sum(eqn: JaxprEqn | None) -> bool:
     return bool(eqn and eqn.primitive.name == "add_any")
 
 
-def _both_passes(
-    call: Call, dy: Any, places: dict[Any, tuple[int, list[Any]]]
-) -> dict[int, JaxprEqn | None]:
+def _both_passes(call: Call, dy: Any, places: dict[Any, _Place]) -> dict[int, JaxprEqn | None]:
     graph, form, trees = call.tail.graph, call.form, []
     atoms = [*dict.fromkeys([*places, *(a for a in call.inputs if isinstance(a, Var))])]
     inputs = [*atoms, *(atom for atom in call.inputs if not isinstance(atom, Var))]
@@ -209,21 +224,23 @@ def _both_passes(
         trees.append(jax.tree.structure(pull_back))
         return y, pull_back
 
-    (start, earliest), *later = places.values()
+    (first_result, earliest), *later = places.values()
+    start = graph.written_at[first_result]
 
     @jax.jit
     def jkernels_gradients(dy: jax.Array, *arrays: jax.Array) -> Any:
         own, *rest = jax.tree.unflatten(trees[0], arrays[len(earliest) :])(dy)
         return sum(arrays[: len(earliest)], own), rest
 
-    first, results = graph.eqns[call.tail.indices[0]], [graph.eqns[start].outvars[0]]
+    first, results = graph.eqns[call.tail.indices[0]], [first_result]
     forward, (_, *saved) = replacement.traced(jkernels_saving, inputs, first, [call.tail.z])
     found: dict[int, JaxprEqn | None] = {call.tail.indices[-1]: forward}
     if call.moments:
         found |= {graph.written_at[var]: None for var in call.moments.outvars[:-1]}
         found[call.earlier[0]] = call.moments
-    for index, others in later:
-        eqn, result = graph.eqns[index], graph.eqns[index].outvars[0]
+    for result, others in later:
+        index = graph.written_at[result]
+        eqn = graph.eqns[index]
         results.append(Var(result.aval) if others else result)
         terms = [results[-1], *others]
         found[index] = replacement.equation(_total, terms, eqn, [result]) if others else None

@@ -95,12 +95,16 @@ class Graph:
         """The jaxpr with these replacements, and with `other` applied to the rest."""
         gone = {var for index in replaced for var in self.eqns[index].outvars}
         gone -= {var for eqn in replaced.values() if eqn for var in eqn.outvars}
+        # A replacement may read a value from inside a call, which then cannot stay.
+        read = {a for eqn in replaced.values() if eqn for a in eqn.invars if isinstance(a, Var)}
+        read -= {var for call, _ in self._calls for var in call.outvars}
+        opened = replaced.keys() | {self.written_at[var] for var in read & self.written_at.keys()}
 
         def eqns() -> Iterator[JaxprEqn | None]:
             for call, own in self._calls:
                 # A call may be given a value that it does not read.
                 lacks_input = any(isinstance(atom, Var) and atom in gone for atom in call.invars)
-                if lacks_input or any(index in replaced for index in own):
+                if lacks_input or not opened.isdisjoint(own):
                     yield from (replaced[i] if i in replaced else other(self.eqns[i]) for i in own)
                 else:
                     yield other(call)

@@ -22,16 +22,11 @@ class Layer(NamedTuple):
     groups: int = 1
     orders: tuple[Order, ...] = ()
     reshapes: bool = False  # whether its arrays have other shapes than the op's
-    narrow: Any = None  # the type of x, if w is taken in float32 although it is narrowed to that
 
     @property
     def is_mirrored(self) -> bool:
         """Whether the taps are reversed, and each group's inputs and outputs exchanged."""
         return self.names[0] == "dy"
-
-    def dtype(self, name: str) -> Any:
-        """That in which a `lax` operation's operand is taken."""
-        return self.narrow if self.narrow and name != "w" else self.op.weight_dtype
 
     def like(self, x: Any) -> Any:
         """The type of x for an op that reshapes it."""

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jkernels._core.primitive import op_p
@@ -114,24 +113,4 @@ class Layers:
             layer, problem, tail.epilogue
         ):
             return None
-        call = Call(layer._replace(op=op), tail, operands, panels, earlier)
-        return (
-            _with_wide_weights(call) if self.target.platform == "cpu" and "w" in operands else call
-        )
-
-
-def _with_wide_weights(call: Call) -> Call:
-    """A CPU kernel multiplies in float32, so it takes w from before it is narrowed to x's type."""
-    graph, layer, w = call.tail.graph, call.layer, call.operands["w"]
-    cast: Any = graph.writer(w)
-    if not cast or cast.primitive.name != "convert_element_type" or not layer.orders:
-        return call
-    wide, dtype = cast.invars[0], layer.op.weight_dtype
-    is_narrowed = wide.aval.dtype == np.float32 and dtype.itemsize == 2 and dtype == w.aval.dtype
-    if not is_narrowed or graph.readers[w] != {call.tail.indices[0]} or w is call.operands["x"]:
-        return call
-    return call._replace(
-        layer=layer._replace(op=layer.op.replace(weight_dtype=wide.aval.dtype), narrow=dtype),
-        operands=call.operands | {"w": wide},
-        earlier=(*call.earlier, graph.written_at[w]),
-    )
+        return Call(layer._replace(op=op), tail, operands, panels, earlier)

@@ -31,15 +31,11 @@ def jaxprs(eqn: JaxprEqn) -> Iterator[Jaxpr]:
         yield params["traced"].jaxpr.jaxpr
 
 
-def custom_jvp(eqn: JaxprEqn) -> tuple[Jaxpr, Any] | None:
-    """The body of a call to a `custom_jvp`, and where that was defined."""
+def custom_jvp(eqn: JaxprEqn) -> Jaxpr | None:
+    """The body of a call to a `custom_jvp`."""
     if eqn.primitive.name == "custom_jvp_call":
-        body, rule = eqn.params["call_jaxpr"].jaxpr, eqn.params["jvp_jaxpr_fun"]
-        return body, (body.debug_info.func_src_info, rule.debug_info.func_src_info)
-    if {"jvp_rule", "jvp_fun"} & _hijax(eqn).keys():
-        body = next(jaxprs(eqn))
-        return body, body.debug_info.func_src_info
-    return None
+        return eqn.params["call_jaxpr"].jaxpr
+    return next(jaxprs(eqn)) if {"jvp_rule", "jvp_fun"} & _hijax(eqn).keys() else None
 
 
 def rewritten(eqn: JaxprEqn, rewriter: Rewriter) -> JaxprEqn:

@@ -120,10 +120,10 @@ def _found(
         before += [index] * (graph.readers[graph.eqns[index].outvars[0]] <= {*earlier, *before})
 
     epilogue, operands = Epilogue(), []
-    for kind, arithmetic, atoms in (("scale", "mul", scales), ("bias", "add", biases)):
+    for kind, atoms in (("scale", scales), ("bias", biases)):
         for atom in atoms:
             epilogue = epilogue.then(kind)
-            operands.append(Operand(kind, arithmetic, atom))
+            operands.append(Operand(kind, atom))
     is_spent = layer.op.pixels > 1 and x in graph.written_at and graph.readers[x] <= earlier
     op = layer.op.replace(made_in=x.aval.shape, spends_x=is_spent, epilogue=epilogue)
     tail = Tail(graph, (taken[-1],), layer.channel_axis, epilogue, tuple(operands), x.aval.dtype)
@@ -151,6 +151,8 @@ def _layer(known: Formulas, shape: tuple, axis: int, of_parameters: set[Mask]) -
 def _statistic(known: Formulas, var: Any) -> int | None:
     """As in `Found.statistics`, if it has just one number for each group."""
     terms, masks = known.known[var]
+    if not known.is_centred:
+        return None
     if var.aval.weak_type or {*masks.values()} != {formulas.mask([(var.aval.size, True)])}:
         return None
     if formulas.is_variance(terms):

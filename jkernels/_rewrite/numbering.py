@@ -54,8 +54,8 @@ class Numbering:
 def _parameters(eqn: JaxprEqn) -> Hashable:
     if eqn.effects:
         return object()
-    if custom := nested.custom_jvp(eqn):
-        return str(custom[0])
+    if body := nested.custom_jvp(eqn):
+        return str(body)
     return tuple(
         (n, v if isinstance(v, Hashable) else object()) for n, v in sorted(eqn.params.items())
     )

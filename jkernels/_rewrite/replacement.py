@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Var
 
-from jkernels._core import Arrays, Names, primitive, sharding, sum_dtype
+from jkernels._core import Arrays, Names, primitive, sharding
 from jkernels._ops.conv import parallel
 from jkernels._ops.conv.passes import Site
 from jkernels._rewrite.fusion import Tail
@@ -29,7 +29,7 @@ class Call(NamedTuple):
 
     @property
     def form(self) -> "Form":
-        steps = tuple((operand.name, operand.arithmetic) for operand in self.tail.operands)
+        steps = tuple((operand.name, operand.is_subtracted) for operand in self.tail.operands)
         names = *self.operands, *["panels"] * (self.panels is not None)
         return Form(self.layer, names, steps, self.tail.first, self.tail.z.aval)
 
@@ -45,7 +45,7 @@ class Form(NamedTuple):
 
     layer: Layer
     names: Names
-    steps: tuple[tuple[str, str], ...]  # each one's operand and arithmetic
+    steps: tuple[tuple[str, bool], ...]  # each one's operand, and whether that is subtracted
     own_type: Any  # of the layer's result
     last_type: Any  # of the tail's
 
@@ -55,7 +55,7 @@ class Form(NamedTuple):
         layer, given = self.layer, {name: array for name, array in pairs if array is not None}
         for name, order in zip(layer.names[:-1], layer.orders, strict=False):
             if name in given:
-                given[name] = given[name].astype(layer.dtype(name)).transpose(order)
+                given[name] = given[name].astype(layer.op.weight_dtype).transpose(order)
         steps = zip(self.steps, inputs[len(self.names) :], strict=True)
         _add_operands(layer, given, self.own_type, steps)
         if layer.reshapes:
@@ -141,17 +141,16 @@ def jkernels_layer(form: Form, *inputs: Array) -> Array:
 
 def _add_operands(layer: Layer, given: Arrays, own_type: Any, operands: Any) -> None:
     """Those of the tail, as the epilogue takes them."""
-    for (name, arithmetic), array in operands:
+    for (name, is_subtracted), array in operands:
         if layer.op.epilogue.operands[name] == "residual":
             array = array.reshape(own_type.shape)
             given[name] = array.transpose(layer.orders[2]) if layer.orders else array
             continue
         row = array.squeeze().reshape(-1)  # Squeezing first keeps its sharding.
         row = jnp.broadcast_to(row, own_type.shape[layer.channel_axis])
-        if name in given or arithmetic == "div":
-            row = row.astype(sum_dtype(own_type.dtype))
-        row = 1 / row if arithmetic == "div" else -row if arithmetic == "sub" else row
-        given[name] = given[name].astype(row.dtype) + row if name in given else row
+        if layer.op.epilogue.operands[name] == "divisor":
+            jnp.divide(1, row)  # `checkify` must see a division by zero. XLA drops this one.
+        given[name] = -row if is_subtracted else row
 
 
 def _mirrored(layer: Layer, w: Array) -> Array:

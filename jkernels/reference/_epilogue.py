@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
 
-# ("scale", "bias" or "residual", an array that broadcasts against z), ("clamp", (low, high)), or
-# (an activation's name, its parameter or None).
+# ("scale", "divisor", "bias" or "residual", an array that broadcasts against z),
+# ("clamp", (low, high)), or (an activation's name, its parameter or None).
 Steps = Sequence[tuple[str, Any]]
 
 
@@ -32,6 +32,8 @@ def backward(dy: Array, z: Array, steps: Steps) -> tuple[Array, list[Array]]:
     (kind, operand), *later = steps
     y, derivative = _step(z, kind, operand)
     dy, others = backward(dy, y, later)
+    if kind == "divisor":
+        return dy * derivative, [-dy * y * derivative, *others]
     if kind in ("scale", "bias", "residual"):
         return dy * derivative, [dy * z if kind == "scale" else dy, *others]
     return np.where(derivative == 0, 0, dy) * derivative, others
@@ -39,6 +41,9 @@ def backward(dy: Array, z: Array, steps: Steps) -> tuple[Array, list[Array]]:
 
 def _step(z: Array, kind: str, operand: Any) -> tuple[Array, Array]:
     """The value, and the derivative in z."""
+    if kind == "divisor":
+        operand = np.asarray(operand, np.float64)
+        return z / operand, 1 / operand
     if kind in ("scale", "bias", "residual"):
         operand = np.asarray(operand, np.float64)
         return (z * operand, operand) if kind == "scale" else (z + operand, np.ones_like(z))

@@ -5,6 +5,7 @@ import functools
 import jax
 import pytest
 
+from jkernels._backends import xla
 from jkernels._backends.xla import LAX
 from jkernels._backends.xla.fft import FFT
 from tests.cases import (
@@ -112,5 +113,5 @@ def test_lax_on_an_accelerator_rounds_the_sums_and_then_y(dtype):
     ids=str,
 )
 def test_fourier_transforms_for_large_kernels_on_a_gpu(case):
-    assert named("xla", case.problem("cuda")).kernel is FFT
+    assert FFT in xla.methods(case.problem("cuda"))[1:]
     check_on(case, "cuda", fixed(FFT))

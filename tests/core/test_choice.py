@@ -34,17 +34,18 @@ def calls_the_library(f, *args):
     [
         (Case((8, 28, 28, 192), (3, 3)), NHWC),
         (Case((8, 28, 28, 96), (3, 3), dilation=2, multiplier=2, dtype="bfloat16"), NHWC),
-        (Case((8, 7, 7, 768), (7, 7), layout="channels_first"), NHWC),
+        (Case((8, 4, 4, 768), (7, 7), layout="channels_first"), NHWC),
         (Case((1, 2048, 1536), (4,), padding="CAUSAL", layout="channels_first"), NCHW),
         (Case((1, 512, 512, 3), (1, 21)), FIR),
         (Case((8, 28, 28, 32), (5, 5), dtype="float64"), FIR),
         (Case((1, 2**18, 1), (4097,)), FFT),
-        (DENSE.but(shape=(1, 4, 4, 512), multiplier=512), IGEMM),
+        (DENSE.but(shape=(4, 28, 28, 256), multiplier=512, stride=2), IGEMM),
         (DENSE.but(shape=(8, 56, 56, 24), kernel=(1, 1), layout="channels_first"), GEMM),
     ],
     ids=lambda value: getattr(value, "name", str(value)),
 )
 def test_the_first_candidate_is_explained_and_lowered(case, kernel):
+    """The cost model picks these with AVX2 and with AVX-512 alike."""
     f, args = case.layer(), case.types
     with jax.enable_x64():
         (entry,), first = entries(f, *args), next(choice.candidates(case.problem("cpu")))

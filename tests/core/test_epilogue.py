@@ -19,7 +19,7 @@ from tests.kernels import fixed, on_kernels
 from tests.plain import assert_trees_close, plain
 
 BASE = Case((2, 5, 11, 24), (3, 3))
-EVERY_STEP = ("bias", "scale", "scale", "bias", "residual", "gelu_exact", ("clamp", (-0.1, 2.0)))
+EVERY_STEP = ("bias", "scale", "divisor", "bias", "residual", "gelu_exact", ("clamp", (-0.1, 2.0)))
 
 # Each list, with how many of its steps the C++ kernels fuse.
 LISTS = {
@@ -29,7 +29,8 @@ LISTS = {
     ("bias", "residual", ("leaky_relu", 0.2)): 3,
     EVERY_STEP: 7,
     ("bias", "relu", "scale", "bias"): 2,
-    ("bias", "bias", "tanh"): 1,
+    ("bias", "bias", "tanh"): 3,
+    ("divisor", "bias", "bias", "relu"): 4,
     ("residual", "scale", "sigmoid"): 1,
     ("silu", "residual", "residual", ("leaky_relu", -1.5)): 1,
     ("relu", "tanh"): 1,

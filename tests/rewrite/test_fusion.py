@@ -58,8 +58,8 @@ straight_through.defjvps(lambda tangent, *_: tangent)
 
 TAILS = {
     "batch_norm": (lambda z, b: jax.nn.relu6((z - b) * (b * SCALE) + b), "bias scale bias clamp"),
-    "scalars": (lambda z, b: jax.nn.relu(1 + 2 * z / SCALE), "scale scale bias clamp"),
-    "two_biases": (lambda z, b: z + b - SCALE, "bias"),
+    "scalars": (lambda z, b: jax.nn.relu(1 + 2 * z / SCALE), "scale divisor bias clamp"),
+    "two_biases": (lambda z, b: z + b - SCALE, "bias bias"),
     "no_bias": (lambda z, b: jax.nn.gelu(z), "gelu"),
     "silu_by_hand": (lambda z, b: jax.nn.sigmoid(z) * z, "silu"),
     "leaky": (lambda z, b: jax.nn.leaky_relu(z, 0.2), "leaky_relu"),
@@ -117,7 +117,7 @@ def test_an_extreme_scale(arithmetic, scale):
         return jax.nn.relu6(arithmetic(conv(x, 8 * W, None), s) + 1)
 
     s = np.full(16, scale, np.float32)
-    assert fused(f, X, s) == ["scale bias clamp"]
+    assert fused(f, X, s) == [f"{'divisor' if arithmetic is jnp.divide else 'scale'} bias clamp"]
     np.testing.assert_allclose(jax.jit(jk.accelerate(f))(X, s), jax.jit(f)(X, s), rtol=1e-6)
 
 
@@ -136,7 +136,8 @@ def test_a_layer_in_a_jit_or_of_our_own(layer):
     def f(x, w, bias):
         return jax.nn.relu(layer(x, w) + bias)
 
-    assert fused(f, X, W, BIAS) == ["bias clamp"]
+    biases = 1 + ("bias" in getattr(layer, "keywords", ()))
+    assert fused(f, X, W, BIAS) == ["bias " * biases + "clamp"]
     assert_same_both_ways(f, X, W, BIAS)
 
 

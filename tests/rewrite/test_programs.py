@@ -4,61 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 import jkernels as jk
+from tests import structured
 from tests.cases import sweep
 from tests.kernels import backends
+from tests.rewrite.programs import arguments, conv, program
 
 pytestmark = pytest.mark.host
 
-SHAPE = (2, 4, 5, 8)
-LAST = ("NHWC", "HWIO", "NHWC")
-
-
-def conv(x, w, **options):
-    return lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=LAST, **options)
-
-
-def channels_first(x, w):
-    return lax.conv(x.transpose(0, 3, 1, 2), w.transpose(3, 2, 0, 1), (1, 1), "SAME").transpose(
-        0, 2, 3, 1
-    )
-
-
-LAYERS = [
-    conv,
-    channels_first,
-    lambda x, w: conv(x, w[:, :, :1], feature_group_count=8),
-    lambda x, w: conv(x, w[:1, :1]),
-    lambda x, w: jax.vmap(lambda image: conv(image[None], w)[0])(x),
-    lambda x, w: lax.conv_transpose(x, w[:2, :2], (2, 2), "SAME")[:, 1:5, 2:7],
-    lambda x, w: jk.depthwise_conv(x, w[:, :, :1], padding="SAME"),
-    lambda x, w: jax.linear_transpose(lambda a: conv(a, w), x)(x)[0],
-]
-# Each takes z, a number for each channel, and an earlier value.
-STEPS = [
-    lambda z, row, old: z + row,
-    lambda z, row, old: z - row,
-    lambda z, row, old: row * z,
-    lambda z, row, old: z / row,
-    lambda z, row, old: (z - row) * row + row,
-    lambda z, row, old: old + z,
-    lambda z, row, old: z * old,
-    lambda z, row, old: jnp.maximum(z, 0),
-    lambda z, row, old: jnp.clip(z, -1, 2),
-    lambda z, row, old: jax.nn.leaky_relu(z, 0.3),
-    lambda z, row, old: jax.nn.gelu(z, approximate=False),
-    *(lambda z, row, old, f=f: f(z) for f in (jax.nn.relu, jax.nn.relu6, jax.nn.silu, jnp.tanh)),
-]
-WRAPPERS = [
-    *[lambda f: f] * 4,
-    jax.jit,
-    jax.jit,
-    jax.checkpoint,
-    lambda f: lambda *a: lax.cond(True, f, lambda z, *_: z, *a),
-    lambda f: lambda z, *a: lax.scan(lambda z, _: (f(z, *a), None), z, length=1)[0],
-]
+SMALL, LARGE = (2, 4, 5, 8), (2, 16, 16, 32)
 TRANSFORMS = [
     lambda f: f,
     lambda f: jax.grad(lambda *a: sum(jnp.sin(y).mean() for y in f(*a)), (0, 1, 2)),
@@ -66,27 +21,6 @@ TRANSFORMS = [
     lambda f: lambda x, *a: jax.vmap(f, (0, None, None))(jnp.stack([x, x / 2]), *a),
     lambda f: lambda x, w, rows: jax.vmap(f, (None, 0, None))(x, jnp.stack([w, -w]), rows),
 ]
-
-
-def program(seed):
-    """A function of x, weights and rows that returns its last value and one before, and those."""
-
-    def f(x, w, rows):
-        random, values = np.random.default_rng(seed), [x]
-
-        def pick(choices):
-            return choices[random.integers(len(choices))]
-
-        for _ in range(2):
-            values.append(pick(WRAPPERS)(pick(LAYERS))(values[-1], w))
-            for _ in range(random.integers(5)):
-                step = pick(WRAPPERS[:6])(pick(STEPS))
-                values.append(step(values[-1], pick(rows), pick(values)))
-        return values[-1], pick(values)
-
-    random = np.random.default_rng(seed)
-    x, w, rows = (random.standard_normal(s, np.float32) for s in (SHAPE, (3, 3, 8, 8), (3, 8)))
-    return f, (x, w / 8, rows / 4 + np.sign(rows))
 
 
 def assert_same(found, expected):
@@ -97,7 +31,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize("seed", sweep(range(200), slice(10)))
 def test_transforms_inside_and_outside(seed):
-    (f, args), random = program(seed), np.random.default_rng([seed, 1])
+    f, args, random = program(seed), arguments(seed, SMALL), np.random.default_rng([seed, 1])
     inner, outer = (TRANSFORMS[index] for index in random.integers(len(TRANSFORMS), size=2))
 
     def whole(speed_up):
@@ -110,6 +44,55 @@ def test_transforms_inside_and_outside(seed):
 @pytest.mark.parametrize("seed", sweep(range(200, 400), slice(10)))
 def test_numbers_that_are_not_finite(seed):
     """They are in the rows, since a weight that is not finite has no one result over padding."""
-    (f, (x, w, rows)), random = program(seed), np.random.default_rng([seed, 2])
+    f, (x, w, rows), random = (
+        program(seed),
+        arguments(seed, SMALL),
+        np.random.default_rng([seed, 2]),
+    )
     rows[range(3), random.integers(8, size=3)] = random.choice([np.inf, -np.inf, np.nan, 0], 3)
     assert_same(*(jax.device_get(jax.jit(own)(x, w, rows)) for own in (jk.accelerate(f), f)))
+
+
+def both_passes(f, dy, *args):
+    y, pull_back = jax.vjp(f, *args)
+    return *y, *pull_back((dy, dy[::-1]))
+
+
+def with_bounds(seed, *args):
+    """The float64 results, and for each element how far rounding at each step can move it.
+
+    An element is thus held to its own window's terms, and one that only zeros reach to exactly 0.
+    Eight draws can miss a tie that tips at a kink, so plain JAX too fails about one seed in 100.
+    """
+    noises = np.random.default_rng(0).uniform(-(2.0**-15), 2.0**-15, (9, np.prod(LARGE) + 10**4))
+    noises[0] = 0
+    with jax.enable_x64():
+        run = jax.jit(lambda noise, *a: both_passes(program(seed, noise), *a))
+        runs = [jax.device_get(run(noise, *map(np.float64, args))) for noise in noises]
+    return [(exact, np.abs(moved - exact).max(0)) for exact, *moved in zip(*runs, strict=True)]
+
+
+def test_the_large_programs_reach_winograd():
+    x, w, _ = arguments(0, LARGE)
+    report = jk.explain(jk.accelerate(lambda x, w: jax.vjp(conv, x, w)[1](x)), x, w)
+    assert "winograd" in report
+    assert "igemm" not in report
+
+
+@pytest.mark.parametrize("seed", sweep(range(400, 560), slice(24)))
+def test_each_element_on_structured_data(seed):
+    random, kinds = np.random.default_rng([seed, 3]), [*structured.ACTIVATIONS]
+    w_kind = random.choice(["gaussian", "gaussian", *structured.WEIGHTS])
+    x, w, rows = arguments(seed, LARGE, kinds[seed % len(kinds)], w_kind)
+    dy, *_ = arguments([seed, 4], LARGE, random.choice(["gaussian", "zero_background"]))
+    f, args = program(seed), (dy, x, w, rows)
+    inside, outside = (
+        jk.accelerate(lambda *a: both_passes(f, *a)),
+        lambda *a: both_passes(jk.accelerate(f), *a),
+    )
+    found = jax.device_get(jax.jit(inside if random.integers(2) else outside)(*args))
+    names = "y", "earlier", "dx", "dw", "drows"
+    for name, actual, (exact, bound) in zip(names, found, with_bounds(seed, *args), strict=True):
+        excess = np.abs(actual - exact) - bound - np.finfo(np.float32).tiny
+        worst = np.unravel_index(np.argmax(excess), excess.shape)
+        assert excess[worst] <= 0, f"{name}: {actual[worst]} for {exact[worst]} ± {bound[worst]}"

@@ -301,17 +301,13 @@ def test_16_bit_storage():
         assert error(step) < 1.1 * error(gradient(f))
 
 
-def test_weights_are_taken_before_they_are_narrowed():
+def test_the_gradient_of_narrowed_weights_is_narrowed_too():
     def f(w):
-        return conv(X.astype(jnp.bfloat16), w.astype(jnp.bfloat16))
+        return conv(jnp.sign(X).astype(jnp.bfloat16), w.astype(jnp.bfloat16)).astype(w.dtype).sum()
 
-    for step in (
-        jax.grad(lambda w: jk.accelerate(f)(w).sum()),
-        jk.accelerate(jax.grad(lambda w: f(w).sum())),
-    ):
-        assert [e.problem.op.weight_dtype for e in entries(step, P["w"])] == [np.float32] * 2
-        exact = jax.grad(lambda w: conv(np.float32(X.astype(jnp.bfloat16)), w).sum())(P["w"])
-        assert_trees_close(jax.jit(step)(P["w"]), exact)
+    for step in jax.grad(jk.accelerate(f)), jk.accelerate(jax.grad(f)):
+        assert {e.problem.op.weight_dtype for e in entries(step, P["w"])} == {jnp.dtype("bfloat16")}
+        np.testing.assert_array_equal(jax.jit(step)(P["w"]), jax.grad(f)(P["w"]))
 
 
 @pytest.mark.optimised

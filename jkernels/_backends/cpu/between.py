@@ -41,7 +41,7 @@ class Moments(Between):
     def geometry(self, problem: Problem[Any]) -> Geometry:
         op = problem.op
         axes = [Axis(op.pixels, 1), *[Axis(op.width, 1)] * (op.width > 1)]
-        return Geometry(axes, op.per_group, op.per_group, op.width > 1)
+        return Geometry(axes, op.per_group, op.per_group, op.width > 1, is_centred=op.is_centred)
 
 
 class Norm(Moments):
@@ -51,8 +51,7 @@ class Norm(Moments):
         return epilogue.matching_one_affine()
 
     def geometry(self, problem: Problem[Any]) -> Geometry:
-        op = problem.op
-        return super().geometry(problem)._replace(epsilon=op.epsilon, is_centred=op.is_centred)
+        return super().geometry(problem)._replace(epsilon=problem.op.epsilon)
 
     def request(
         self, problem: Problem[Any], configuration: Configuration, arrays: Arrays

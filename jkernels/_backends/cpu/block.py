@@ -84,6 +84,8 @@ class Block(LibraryKernel):
             f"layer{i}": _kernel(layer).attributes(layer, configuration.isa, names * (i == 0))
             for i, layer in enumerate(layers)
         }
+        for index in range(len(layers) - 1) if problem.op.casts else ():
+            attributes[f"layer{index}"]["epilogue"]["activation"] += f" {problem.dtype.name}"
         return Request("jkernels_block", operands, types, attributes)
 
 

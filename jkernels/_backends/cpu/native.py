@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jkernels._backends.cpu import library
 from jkernels._backends.cpu.call import call
-from jkernels._core import Activation, Arrays, Axis, Configuration, Epilogue, Kernel
+from jkernels._core import Activation, Arrays, Axis, Cast, Configuration, Epilogue, Kernel
 from jkernels._core.op import Problem
 
 MAX_STEP = 2**20  # of a stride or dilation
@@ -65,8 +66,9 @@ class LayerKernel(LibraryKernel):
         return super().unsupported(problem)
 
     def fused_steps(self, epilogue: Epilogue) -> int:
-        affines = ("scale", "shift") * len(epilogue.affines())
-        return epilogue.matching(("bias", *affines, "residual", "activation", "clamp"))
+        count = len(epilogue.by_channel())
+        later = epilogue.split(count)[1]
+        return count + later.matching(("cast", "residual", "activation", "clamp"))
 
     def request(self, problem: Problem, configuration: Configuration, arrays: Arrays) -> Request:
         operands, types = self.buffers(problem, arrays), result_types(problem)
@@ -76,11 +78,7 @@ class LayerKernel(LibraryKernel):
 
     def buffers(self, problem: Problem, arrays: Arrays) -> Arrays:
         """The operands as the handler takes them."""
-        given = dict(arrays)
-        if pairs := problem.op.epilogue.affines():
-            shifts = [given.pop(b) if b else jnp.full_like(given[a], -0.0) for a, b in pairs]
-            for name, rows in (("scale", [given.pop(a) for a, _ in pairs]), ("shift", shifts)):
-                given[name] = jnp.concatenate([row.astype(jnp.float32) for row in rows])
+        given = _with_affines(problem.op.epilogue, arrays)
         if "residual" in given:
             given["residual"] = given["residual"].astype(problem.dtype)
         if problem.dtype == jnp.float64:
@@ -90,6 +88,7 @@ class LayerKernel(LibraryKernel):
     def attributes(self, problem: Problem, isa: str | None, buffers: list[str]) -> dict[str, Any]:
         own, nonlinearity = self.geometry(problem), problem.op.epilogue.nonlinearity
         activation, clamp = nonlinearity.activation or Activation("identity"), nonlinearity.clamp
+        casts = [step.dtype.name for step in problem.op.epilogue.steps if isinstance(step, Cast)]
 
         def integers(source: Any, *names: str) -> dict[str, Any]:
             return {name: np.int64(getattr(source, name)) for name in names}
@@ -114,13 +113,29 @@ class LayerKernel(LibraryKernel):
                 for n, a in axes
             },
             "epilogue": {
-                "activation": activation.name,
+                "activation": " ".join([*casts, activation.name]),
                 "alpha": np.float32(activation.alpha or 0),
                 "low": np.float32(math.nan if clamp.low == -math.inf else clamp.low),
                 "high": np.float32(math.nan if clamp.high == math.inf else clamp.high),
                 "saves_output": nonlinearity.saves_output(problem.dtype),
             },
         }
+
+
+def _with_affines(epilogue: Epilogue, arrays: Arrays) -> Arrays:
+    """With the operands of its pairs stacked, as in Affine of csrc/runtime/problem.h."""
+    given, pairs = dict(arrays), epilogue.affines()
+    if not pairs:
+        return given
+    like = arrays[pairs[0][0] or pairs[0][1] or ""]
+
+    def row(name: str | None, neutral: float) -> Array:
+        return (given.pop(name) if name else jnp.full_like(like, neutral)).astype(jnp.float32)
+
+    scales, shifts = [row(a, 1.0) for a, _ in pairs], [row(b, -0.0) for _, b in pairs]
+    given |= {"scale": jnp.concatenate(scales), "shift": jnp.concatenate(shifts)}
+    divides = [epilogue.operands.get(name or "") == "divisor" for name, _ in pairs]
+    return given | {"divides": jnp.array(divides, jnp.float32)} if any(divides) else given
 
 
 def result_types(problem: Problem) -> dict[str, tuple]:

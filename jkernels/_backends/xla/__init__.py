@@ -52,8 +52,6 @@ def methods(problem: Problem) -> list[Method]:
     found = []
     if is_depthwise and (on_cpu or (platform == "cuda" and is_slow_in_cudnn)):
         found.append(slices.SLICES)
-    if is_depthwise and platform == "cuda" and not problem.auto_sharded and fft.suits(problem):
-        found.append(fft.FFT)
     if is_pointwise and not is_depthwise and (on_cpu or (is_dense and not op.channels_first)):
         found.append(matmul.MATMUL)
     # On a CPU, many float64 convolutions take ten times as long as their matrix products.
@@ -67,6 +65,9 @@ def methods(problem: Problem) -> list[Method]:
     else:
         found.append(LAX)
     found += [slices.SLICES] * is_depthwise + [matmul.MATMUL] * (is_pointwise and not is_depthwise)
+    # Nothing guards its error, so only `autotune` may choose it.
+    if is_depthwise and platform == "cuda" and not problem.auto_sharded and fft.suits(problem):
+        found.append(fft.FFT)
     return list(dict.fromkeys(found))
 
 

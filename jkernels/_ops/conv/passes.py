@@ -18,7 +18,7 @@ import jax
 from jax import Array
 
 from jkernels._core import Arrays, Epilogue, Names, autodiff, primitive, sharding, sum_dtype
-from jkernels._core.epilogue import Binary
+from jkernels._core.epilogue import Binary, Cast
 from jkernels._core.op import Problem, WithDerivatives
 from jkernels._ops.conv.op import Convolution
 
@@ -122,21 +122,20 @@ class Forward(Convolution, WithDerivatives):
 
         tz = site.linear.tangent(like, None, **given)
         tz = (sharding.zeros(like) if tz is None else tz).astype(sum_dtype(like.dtype))
-        for name, kind in later.operands.items():
-            if kind == "scale":
-                tz *= self.against_y(primals[name].astype(tz.dtype), tz.ndim)
-            elif name in tangents:
-                tz += self.against_y(tangents[name].astype(tz.dtype), tz.ndim)
+        for step in (step for step in later.steps if isinstance(step, Binary)):
+            if (operand := (tangents if step.is_added else primals).get(step.operand)) is not None:
+                tz = step.apply(tz, self.against_y(operand, tz.ndim))
         return found, {"y": outer.nonlinearity.times_derivative(saved, tz).astype(like.dtype)}
 
     def transpose(self, known: Arrays, unknown: Types, cotangents: Arrays) -> Arrays:
-        if self.epilogue.split(self.epilogue.matching(("bias",)))[1] or {"x", "w"} <= set(unknown):
+        is_linear = all(isinstance(step, Binary | Cast) for step in self.epilogue.steps)
+        if not is_linear or {"x", "w"} <= set(unknown):
             raise TypeError(
                 "a convolution can be transposed in x or in w, and only without activation or clamp"
             )
-        if self.panel:
-            op, known = self.unprepared(known)
-            return op.transpose(known, unknown, cotangents)
+        if self.panel or self.epilogue.split(self.epilogue.matching(("bias",)))[1]:
+            function = functools.partial(primitive.bind, self, ("y",), **known)
+            return autodiff.transposed(lambda own: function(**own), unknown, cotangents)
         x, w = (known["x"] if "w" in unknown else None), (known["w"] if "x" in unknown else None)
         site = Site(self, segment_positions=known.get("segment_positions"))
         found = site.backward(None, cotangents["y"], x, w, "bias" in unknown)
@@ -223,7 +222,9 @@ class Backward(Convolution, WithDerivatives):
 
 
 def _is_linear(step: Any, tangents: Arrays) -> bool:
-    return isinstance(step, Binary) and not (step.kind == "scale" and step.operand in tangents)
+    if isinstance(step, Binary):
+        return step.is_added or step.operand not in tangents
+    return isinstance(step, Cast)
 
 
 def _total(terms: Iterable[dict[str, Any]]) -> Arrays:

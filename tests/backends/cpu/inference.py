@@ -24,7 +24,7 @@ TAILS = [
     ("scale", "bias", "residual", "relu"),
     (),
     ("bias", "silu"),
-    ("bias", "scale", "bias", "scale", "residual", "gelu_exact"),
+    ("bias", "bias", "divisor", "bias", "scale", "residual", "gelu_exact"),
 ]
 
 

@@ -15,16 +15,18 @@ import pytest
 
 from jkernels._backends.cpu import library
 from jkernels._backends.cpu.fir import FFT
+from jkernels._backends.cpu.igemm import WINOGRAD
 from jkernels._core.kernel import Configuration
 from jkernels._ops.conv.passes import Backward
 from tests.backends.cpu import between, inference
 from tests.backends.cpu.cases import EDGES, FILTERS, LARGE, PACKED, kernels_for, random_layers
+from tests.backends.cpu.guards import FFT_TRIALS, WINOGRAD_TRIALS
 from tests.cases import GENERAL, SHARED, assert_close, assert_matches_reference
 from tests.epilogues import Fused
 
 pytestmark = [pytest.mark.host, pytest.mark.build]
 
-STEPS = ("bias", "scale", "bias", "scale", "residual", "tanh")
+STEPS = ("bias", "scale", "bias", "bias", "divisor", "residual", "tanh")
 
 
 def build(folder, *definitions):
@@ -69,10 +71,10 @@ def decode(output, results):
     }
 
 
-def training_step(case, kernel):
+def training_step(case, kernel, trial=None):
     """The bytes of its two calls, and the check of their output."""
     case = case.but(bias=False) if kernel is FFT else case  # It finds no dbias.
-    (x, w, bias, dy), problem = case.draw(), case.problem("cpu")
+    (x, w, bias, dy), problem = trial.arrays if trial else case.draw(), case.problem("cpu")
     biases = {"bias": bias} if case.bias else {}
     packing = {"segment_positions": case.segment_positions} if problem.op.packed else {}
     _, steps = problem.op.epilogue.split_at_nonlinearity()
@@ -88,7 +90,10 @@ def training_step(case, kernel):
     def check(output):
         y, found = decode(output, outputs)["y"], decode(output, gradients)
         dw = kernel.backward_weights(back, found["dw"], undo=True)
-        assert_matches_reference(case, y, (found["dx"], dw, found.get("dbias")))
+        if trial:
+            trial.check(y, found["dx"], dw)
+        else:
+            assert_matches_reference(case, y, (found["dx"], dw, found.get("dbias")))
 
     return forward + backward, check
 
@@ -113,6 +118,17 @@ def check_isas(driver, isas, cases, other_threads=()):
         has_steps = index % 3 == 0 and not (problem.op.packed or is_wide)
         makers = [training_step, *[with_every_step] * has_steps]
         calls += [(case, k, *make(case, k)) for make in makers for k in kernels_for(problem)]
+    check_calls(driver, isas, calls, other_threads)
+
+
+def check_guards(driver, isas, every, other_threads=()):
+    trials = [(t, WINOGRAD) for t in WINOGRAD_TRIALS] + [(t, FFT) for t in FFT_TRIALS]
+    with jax.enable_x64():
+        calls = [(t, kernel, *training_step(t.case, kernel, t)) for t, kernel in trials[::every]]
+    check_calls(driver, isas, calls, other_threads)
+
+
+def check_calls(driver, isas, calls, other_threads):
     given, outputs = b"".join(call[2] for call in calls), []
     for isa in isas:
         output = run([*driver, isa, "5"], given)
@@ -175,6 +191,7 @@ def test_under_address_sanitizer(tmp_path, monkeypatch):
     with jax.enable_x64():
         check_isas([driver], names, FILTERS, other_threads=["1"])
     check_isas([driver], names[:1], LARGE, other_threads=["1"])
+    check_guards([driver], ["wide"], 7, other_threads=["1"])
     check_inference([driver], names, inference.ALL + between.ALL, other_threads=("1", "2"))
 
 
@@ -193,4 +210,5 @@ def test_neon_under_qemu(tmp_path, require, monkeypatch):
     check_isas([qemu, driver], ["neon"], SHARED + EDGES[::3] + PACKED[::3] + random_layers(4, 15))
     with jax.enable_x64():
         check_isas([qemu, driver], ["neon"], FILTERS[1::3])
+    check_guards([qemu, driver], ["neon"], 31)
     check_inference([qemu, driver], ["neon"], (inference.ALL + between.ALL)[::5])

@@ -61,6 +61,7 @@ class Stencil(HopperKernel):
 
         epilogue, target = problem.op.epilogue.nonlinearity, problem.results[0]
         for scale, shift in problem.op.epilogue.affines():  # Its "bias" then has three rows.
+            assert scale, "it fuses no second bias in a row"
             arrays, zeros = dict(arrays), jnp.zeros_like(arrays[scale])
             later = arrays[scale], arrays.pop(shift) if shift else zeros
             rows = [row.astype(jnp.float32) for row in (arrays.get("bias", zeros), *later)]
