@@ -26,11 +26,12 @@ def accelerate(
 
     Batch normalisations with stored statistics, biases, residuals and activations that follow a
     convolution are fused with it. On a CPU, normalisation and pooling run on kernels too.
-    Results, gradients and changes to the arguments are those of `fn`, to rounding. `explain` lists
-    what was taken and what was left.
+    Results and gradients are those of `fn`, but for the order of a sum. `explain` lists what was
+    taken and what was left.
 
-    The arguments reach `fn` as they are, so any of them may be static. `fn` is traced at each
-    call, and cannot branch on values that it computes. Put `jit` around the result to trace once.
+    The arguments reach `fn` untraced, so any of them may be static. Changes to lists, dicts and
+    models among them are kept. `fn` is traced at each call, and all else follows the rules of
+    `jit`. Put `jit` around the result to trace once.
 
     Args:
         fn: A function, or a model of Equinox, Flax NNX or Keras. A model stays one of its library,

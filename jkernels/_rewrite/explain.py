@@ -14,7 +14,8 @@ from jkernels._core.epilogue import Step, named_activation
 from jkernels._core.placement import placement
 from jkernels._core.primitive import op_p
 from jkernels._core.tuning import table
-from jkernels._rewrite import heap, nested, raising
+from jkernels._rewrite import nested, raising, state
+from jkernels._rewrite.state import nnx
 
 
 class Entry(NamedTuple):
@@ -67,17 +68,15 @@ def entries(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Entry]
 
 def traced(fn: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[list[JaxprEqn], Where]:
     """Every equation of a call, nested ones too."""
-    leaves = jax.tree.leaves((args, kwargs))
+    leaves, structure = jax.tree.flatten(nnx.as_pytree((args, kwargs)))
     kinds = jax.Array | np.ndarray | jax.ShapeDtypeStruct
     arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
 
     def of_arrays(tracers: dict[int, Any]) -> None:
         mixed = [tracers.get(i, leaf) for i, leaf in enumerate(leaves)]
-        own, named = jax.tree.unflatten(jax.tree.structure((args, kwargs)), mixed)
-        fn(*own, **named)
+        state.discarding(fn, *nnx.from_pytree(structure.unflatten(mixed)))
 
-    with heap.without_new_tracers([fn, args, kwargs]):
-        program = jax.make_jaxpr(of_arrays)(arrays)
+    program = jax.make_jaxpr(of_arrays)(arrays)
     platform, devices = placement([*arrays.values(), *program.consts])
     eqns = list(_equations(program.jaxpr))
     devices = max([devices, *map(_devices_named, eqns)])

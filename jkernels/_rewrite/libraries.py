@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from jkernels._core.tuning import Tuning
-from jkernels._rewrite import rewrite
+from jkernels._rewrite import rewrite, state
 
 _MODELS = (("equinox", "Module"), ("flax.nnx", "Module"), ("keras", "Layer"))
 _COMPILED_STEPS = ("train_function", "test_function", "predict_function")  # of a Keras model
@@ -45,23 +45,8 @@ def _call(
     config: Any = jax.config
     if config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs:
         return fn(*args, **kwargs)  # These are for finding the operation at fault.
-    if not (masking := sys.modules.get("keras.src.backend.common.masking")):
-        return rewrite.run(lambda: fn(*args, **kwargs), implementation, tuning, [fn, args, kwargs])
-
-    # Keras keeps a stateless call's updates in a scope, and a mask beside its array.
-    with sys.modules["keras"].StatelessScope(initialize_variables=False) as inner:
-        roots = [fn, args, kwargs, inner.original_scope]
-
-    def with_masks() -> Any:
-        result = fn(*args, **kwargs)
-        arrays = [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
-        return result, [(array, masking.get_keras_mask(array)) for array in arrays]
-
-    result, masks = rewrite.run(with_masks, implementation, tuning, roots)
-    for array, mask in masks:
-        if mask is not None:
-            masking.set_keras_mask(array, mask)
-    return result
+    stage = functools.partial(rewrite.run, implementation=implementation, tuning=tuning)
+    return state.call(fn, args, kwargs, stage)
 
 
 def _is_instance(value: Any, library: str, name: str) -> bool:
@@ -90,8 +75,7 @@ def _subclass(base: Any, implementation: str | None, tuning: Tuning | None) -> t
 
     @functools.wraps(getattr(base, name))
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        own = getattr(super(kind, self), name)
-        return _call(own, implementation, tuning, args, kwargs)
+        return _call(getattr(base, name), implementation, tuning, (self, *args), kwargs)
 
     members = {
         name: forward,
@@ -106,8 +90,7 @@ def _subclass(base: Any, implementation: str | None, tuning: Tuning | None) -> t
             step: _compiled_step(f"_jkernels_{implementation}_{tuning and hash(tuning)}_{step}")
             for step in _COMPILED_STEPS
         }
-    kind: type = type(base)(base.__name__, (base,), members)
-    return kind
+    return type(base)(base.__name__, (base,), members)
 
 
 def _compiled_step(key: str) -> property:

@@ -20,10 +20,8 @@ from jkernels._rewrite.layers import Layers
 _DONE: weakref.WeakKeyDictionary[Any, dict["_Walk", Any]] = weakref.WeakKeyDictionary()
 
 
-def run(
-    thunk: Callable[[], Any], implementation: str | None, tuning: Tuning | None, roots: list[Any]
-) -> Any:
-    """`thunk()`, rewritten for the platform of its arrays. `roots` are as in `staging.call`."""
+def run(thunk: Callable[[], Any], implementation: str | None, tuning: Tuning | None) -> Any:
+    """`thunk()`, rewritten for the platform of its arrays."""
     # With no `jit` around it, a call that has layers is left whole, so that it is compiled once.
     is_staged = isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
 
@@ -32,7 +30,7 @@ def run(
         program = Rewriter(target).program(program, is_staged)
         return _Tuner(tuning).jaxpr(program) if tuning else program
 
-    return staging.call(thunk, rewritten, roots)
+    return staging.call(thunk, rewritten)
 
 
 class _Walk(abc.ABC):
@@ -43,7 +41,7 @@ class _Walk(abc.ABC):
         """The same object, if nothing in it changes."""
 
     def call(self, thunk: Callable[[], Any]) -> Any:
-        return staging.call(thunk, self.jaxpr, [])
+        return staging.call(thunk, self.jaxpr)
 
     def jaxpr(self, jaxpr: Any) -> Any:
         done = _DONE.setdefault(jaxpr, {})

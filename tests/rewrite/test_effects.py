@@ -1,8 +1,10 @@
-"""What a function does to Python objects, and under JAX's debugging aids, is left as it was."""
+"""A change to an argument is kept or refused, nothing else is touched, and debugging aids work."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
+import threading
 import types
 
 import jax
@@ -18,7 +20,6 @@ pytestmark = pytest.mark.host
 
 layer = functools.partial(plain("relu"), w=W, bias=BIAS)
 Pair = collections.namedtuple("Pair", "name y")
-LAST = None
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -26,28 +27,44 @@ class Frozen:
     y: object
 
 
-HOLDERS = {
-    "object": (lambda y: types.SimpleNamespace(y=y), lambda own: own.y),
-    "frozen_slots": (Frozen, lambda own: own.y),
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Node:
+    y: object
+    log: list
+
+
+PYTREES = {
     "nested_tuples": (lambda y: [(1, Pair("y", y))], lambda own: own[0][1].y),
-    "deque": (lambda y: collections.deque([y]), lambda own: own[0]),
-    "closure": (lambda y: lambda: y, lambda own: own()),
-    "partial": (lambda y: functools.partial(jnp.add, y), lambda own: own(0)),
+    "dataclass": (lambda y: Node(y, []), lambda own: own.y),
+    "partial": (lambda y: jax.tree_util.Partial(jnp.add, y), lambda own: own(0)),
     "pull_back": (lambda y: jax.vjp(lambda a: a * y, y)[1], lambda own: own(X * 0 + 1)[0]),
 }
 
 
-@pytest.mark.parametrize("name", HOLDERS)
-def test_a_result_that_is_not_a_pytree(name):
-    wrap, unwrap = HOLDERS[name]
+@pytest.mark.parametrize("name", PYTREES)
+def test_a_result_is_any_pytree(name):
+    wrap, unwrap = PYTREES[name]
     found = unwrap(jk.accelerate(lambda x: wrap(layer(x)))(X))
     assert not isinstance(found, jax.core.Tracer)
     assert_trees_close(found, layer(X))
 
 
-def test_a_result_that_cannot_be_filled_in():
-    with pytest.raises(TypeError, match="Return them in a list"):
-        jk.accelerate(lambda x: iter((layer(x),)))(X)
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda y: types.SimpleNamespace(y=y),
+        Frozen,
+        lambda y: collections.deque([y]),
+        lambda y: lambda: y,
+        lambda y: functools.partial(jnp.add, y),
+        lambda y: iter((y,)),
+    ],
+    ids=["object", "slots", "deque", "closure", "partial", "iterator"],
+)
+def test_arrays_in_a_result_that_is_no_pytree_are_refused(wrap):
+    with pytest.raises(TypeError, match="not a pytree"):
+        jk.accelerate(lambda x: wrap(layer(x)))(X)
 
 
 def test_constants_are_arrays_and_dictionaries_keep_their_order():
@@ -57,34 +74,78 @@ def test_constants_are_arrays_and_dictionaries_keep_their_order():
     assert found["a"].at[0].set(3).tolist() == [3, 2]
 
 
-def test_changes_to_arguments_closures_and_globals():
-    log, total = [], 0
+def test_changes_to_lists_and_dictionaries_among_the_arguments():
+    def f(x, state, *, node):
+        state["y"] = y = layer(x)
+        state["calls"] += 1
+        del state["old"]
+        node.log.append(y)
+        return state
 
+    state, log = {"calls": 0, "old": X}, ["first"]
+    assert jk.accelerate(f)(X, state, node=Node(X, log)) is state
+    assert (list(state), state["calls"], log[0]) == (["calls", "y"], 1, "first")
+    assert_trees_close((state["y"], log[1]), (layer(X),) * 2)
+
+
+def test_a_change_to_another_pytree_is_refused():
+    def f(node):
+        node.y = layer(node.y)
+
+    with pytest.raises(TypeError, match="changed a Node"):
+        jk.accelerate(f)(node := Node(X, []))
+    assert node.y is X
+
+
+def test_what_was_logged_before_an_exception_stays():
+    def f(x, log):
+        log.append("started")
+        log.append(layer(x))
+        raise KeyError("stopped")
+
+    with pytest.raises(KeyError, match="stopped"):
+        jk.accelerate(f)(X, log := ["earlier"])
+    assert log[:2] == ["earlier", "started"]
+    assert_trees_close(log[2], layer(X))
+
+
+def test_a_fault_of_tracing_leaves_no_tracer_in_an_argument():
     def f(x, state):
-        global LAST
-        nonlocal total
-        LAST = state["y"] = y = layer(x)
-        log.append(y)
-        total, state["calls"] = total + y.sum(), state["calls"] + 1
-
-    state = {"calls": 0}
-    jk.accelerate(f)(X, state)
-    assert state["calls"] == 1
-    assert state["y"] is log[0] is LAST
-    assert_trees_close((state["y"], total), (layer(X), layer(X).sum()))
-
-
-def test_an_error_leaves_no_tracer_behind():
-    state = types.SimpleNamespace(y=None, log=[1], table={"n": 1})
-
-    def f(x):
-        state.y = state.new = state.table["y"] = y = layer(x)
-        state.log.append(y)
+        state["log"].append(y := layer(x))
         return float(y.sum())
 
     with pytest.raises(jax.errors.ConcretizationTypeError):
-        jk.accelerate(f)(X)
-    assert state == types.SimpleNamespace(y=None, log=[1], table={"n": 1})
+        jk.accelerate(f)(X, state := {"log": [1]})
+    assert state == {"log": [1]}
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_what_another_thread_adds_meanwhile_stays(raises):
+    given, reached = [], collections.deque()
+
+    def other():
+        given.append("other")
+        reached.append("other")
+
+    def f(x, log):
+        log.append("own")
+        reached.append("own")
+        (thread := threading.Thread(target=other)).start()
+        thread.join()
+        return [layer(x)][raises]
+
+    with pytest.raises(IndexError) if raises else contextlib.nullcontext():
+        jk.accelerate(f)(X, given)
+    assert sorted(given) == sorted(reached) == ["other", "own"]
+
+
+def test_a_closure_is_not_searched():
+    class Records(list):
+        def __iter__(self):
+            raise AssertionError("the records were read")
+
+    records = Records([2.0])
+    assert_trees_close(jk.accelerate(lambda x: layer(x) * records[0])(X), layer(X) * 2)
 
 
 def test_with_jit_disabled_it_runs_in_python():

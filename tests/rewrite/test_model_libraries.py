@@ -1,5 +1,6 @@
 """Unedited models of Flax and Equinox, and the examples. Needs --frameworks."""
 
+import concurrent.futures
 import copy
 import functools
 import pickle
@@ -78,7 +79,7 @@ def nnx_model():
 
 
 @pytest.mark.parametrize(
-    "how", ["module", "method", "argument", "around_grad", "around_jit", "closure", "partial"]
+    "how", ["module", "method", "argument", "around_grad", "around_jit", "partial"]
 )
 def test_nnx_keeps_its_statistics_and_random_streams(how):
     from flax import nnx
@@ -93,13 +94,62 @@ def test_nnx_keeps_its_statistics_and_random_streams(how):
             "argument": nnx.jit(nnx.grad(speed_up(loss))),
             "around_grad": nnx.jit(lambda model: speed_up(nnx.grad(loss))(model)),
             "around_jit": speed_up(nnx.jit(loss)),
-            "closure": lambda model: speed_up(lambda: loss(model))(),
             "partial": lambda model: speed_up(functools.partial(loss, model))(),
         }[how]
         model = nnx_model()
         return step(model), step(model), nnx.state(model, nnx.BatchStat)
 
     assert_trees_close(results(jk.accelerate), results(lambda f: f))
+
+
+def test_an_nnx_model_in_a_closure_may_be_read_but_not_changed():
+    from flax import errors, nnx
+
+    model = nnx_model()
+    before = jax.device_get(nnx.state(model, nnx.BatchStat))
+    with pytest.raises(errors.TraceContextError):
+        jk.accelerate(lambda x: model(x))(X)
+    assert_trees_close(nnx.state(model, nnx.BatchStat), before)
+    model.eval()
+    assert_trees_close(jk.accelerate(lambda x: model(x))(X), model(X))
+
+
+def test_an_nnx_step_with_a_shared_layer_keeps_what_nnx_jit_keeps():
+    import optax
+    from flax import nnx
+
+    def step(model, optimizer, average):
+        loss, gradients = nnx.value_and_grad(lambda model: sine_loss(model(X)))(model)
+        optimizer.update(model, gradients)
+        average.update(values=loss)
+
+    def trained(step):
+        layers = nnx_model().layers
+        model = nnx.Sequential(*layers, layers[0])
+        given = model, nnx.Optimizer(model, optax.sgd(1e-3), wrt=nnx.Param), nnx.metrics.Average()
+        jk.explain(step, *given)
+        step(*given), step(*given)
+        assert model.layers[0] is model.layers[-1]
+        return nnx.state(given, nnx.Not(nnx.RngKey))
+
+    assert_trees_close(trained(jk.accelerate(step)), trained(nnx.jit(step)))
+
+
+def test_threads_share_an_nnx_model_in_eval_mode():
+    """None uses `nnx.jit`, which empties a model for a moment and so races even with itself."""
+    model = nnx_model()
+    model.eval()
+    names, expected = set(vars(model)), model(X)
+    ways = [jk.accelerate(model), model, functools.partial(jk.accelerate(lambda m, x: m(x)), model)]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with concurrent.futures.ThreadPoolExecutor(16) as pool:
+            found = list(pool.map(lambda way: way(X), ways * 20))
+    finally:
+        sys.setswitchinterval(interval)
+    assert set(vars(model)) == names
+    assert_trees_close([*found, model(X)], [expected] * 61)
 
 
 @pytest.mark.parametrize("jitted", [False, True])
@@ -144,7 +194,7 @@ def test_an_accelerated_nnx_model_trains_and_follows_the_original():
 def test_nnx_inference_under_plain_jit():
     model = nnx_model()
     model.eval()
-    assert epilogues(jk.accelerate(model), X) == [("bias", "scale", "bias", "clamp")]
+    assert epilogues(jk.accelerate(model), X) == [("bias", "bias", "scale", "bias", "clamp")]
     assert_trees_close(jax.jit(jk.accelerate(model))(X), model(X))
 
 

@@ -77,11 +77,7 @@ def test_the_first_and_last_candidates_pass_the_check(fn, args, word):
 
 
 def test_it_runs_nothing_and_leaves_the_arrays_alone(monkeypatch):
-    class Model:
-        def __init__(self):
-            self.last = None
-
-    calls, state = [], Model()
+    calls, state = [], {}
 
     @functools.partial(jax.jit, donate_argnums=0)
     def layer(x):
@@ -89,10 +85,10 @@ def test_it_runs_nothing_and_leaves_the_arrays_alone(monkeypatch):
         return depthwise(P, x)
 
     x = jnp.array(X)
-    tuning = jk.autotune(lambda x: setattr(state, "last", layer(x)), x, progress=False)
+    tuning = jk.autotune(lambda x, own: own.update(last=layer(x)), x, state, progress=False)
     jax.effects_barrier()
     assert len(tuning._entries) == 1
-    assert calls == [] and state.last is None
+    assert (calls, state) == ([], {})
     np.testing.assert_array_equal(x, X)
 
 

@@ -1,0 +1,84 @@
+"""Runs a traced call in a stateless scope of Keras, and passes on what that scope collects."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from typing import Any, NamedTuple
+
+
+class Changes(NamedTuple):
+    values: list[Any]  # of the variables that were assigned
+    losses: list[Any]
+    masks: list[Any]  # of the call's arrays, beside which Keras keeps them
+
+
+class Scope(contextlib.ExitStack):
+    """Enter it outside the trace, since its end `initialises` the variables that were built."""
+
+    def __init__(self, initialises: bool = True) -> None:
+        super().__init__()
+        self._masking: Any = sys.modules.get("keras.src.backend.common.masking")
+        self._scope: Any = self._masking and _scope_class()(initialize_variables=initialises)
+
+    def __enter__(self) -> "Scope":
+        if self._scope:
+            self.enter_context(self._scope)
+            outer = self._scope.original_scope
+            self._scope.collect_losses = outer.collect_losses if outer else True
+            self._scope.losses = list(outer.losses) if outer else []
+        return self
+
+    def changes(self, arrays: list[Any]) -> Changes | None:
+        """Call it inside the trace. The scope then holds no tracer."""
+        if not (scope := self._scope):
+            return None
+        losses = [loss for loss in scope.losses if id(loss) in scope.layers]
+        self._layers = [scope.layers[id(loss)] for loss in losses]
+        for layer, loss in zip(self._layers, losses, strict=True):
+            layer._loss_ids.discard(id(loss))
+        values = [scope.state_mapping.pop(key) for key in scope.variables]
+        scope.losses = []
+        return Changes(values, losses, [self._masking.get_keras_mask(array) for array in arrays])
+
+    def apply(self, changes: Changes | None, arrays: list[Any]) -> None:
+        """Call it after the scope's end. Keras sends the changes to any scope that is round it."""
+        if not changes:
+            return
+        for variable, value in zip(self._scope.variables.values(), changes.values, strict=True):
+            variable.assign(value)
+        for layer, loss in zip(self._layers, changes.losses, strict=True):
+            layer.add_loss(loss)
+        for array, mask in zip(arrays, changes.masks, strict=True):
+            if mask is not None:
+                self._masking.set_keras_mask(array, mask)
+
+
+@functools.cache
+def _scope_class() -> type:
+    base: Any = sys.modules["keras"].StatelessScope
+
+    class Collecting(base):
+        """It reads through to the scope outside it, and knows whose each change is."""
+
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options)
+            self.variables: dict[int, Any] = {}  # that were assigned, by their ids
+            self.layers: dict[int, Any] = {}  # by the ids of their losses
+
+        def get_current_value(self, variable: Any) -> Any:
+            if (value := super().get_current_value(variable)) is not None:
+                return value
+            outer = self.original_scope
+            return outer.get_current_value(variable) if outer else variable._value
+
+        def add_update(self, update: tuple[Any, Any]) -> None:
+            super().add_update(update)
+            self.variables[id(update[0])] = update[0]
+
+        def add_loss(self, loss: Any) -> None:
+            super().add_loss(loss)
+            frame: Any = inspect.currentframe()  # `Layer.add_loss` does not say whose it is.
+            self.layers[id(loss)] = frame.f_back.f_locals["self"]
+
+    return Collecting
