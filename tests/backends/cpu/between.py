@@ -122,7 +122,7 @@ class Normalised(Named):
         dz = reference.backward(given["dy"], z, steps)[0]
         du = dz * scale
         return {
-            "moments": np.stack([x.mean((1, 3, 4)), x.var((1, 3, 4))], 1),
+            "moments": np.stack([mean(x) * self.is_centred, mean(centred**2)], 1)[:, :, 0, :, 0, 0],
             "y": reference.forward(z, steps),
             "dx": factor * (du - mean(du) * self.is_centred - u * mean(du * u)),
             "dscale": (dz * u).sum((0, 1, 4)),
