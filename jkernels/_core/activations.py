@@ -29,7 +29,8 @@ class Row(NamedTuple):
 
 def _silu_derivative(z: Array) -> Array:
     sigmoid = jax.nn.sigmoid(z)
-    return sigmoid * (1 + z * (1 - sigmoid))
+    rest = jax.nn.sigmoid(-z) if z.dtype.itemsize == 2 else 1 - sigmoid  # which would cancel there
+    return sigmoid * (1 + z * rest)
 
 
 def _gelu_derivative(z: Array) -> Array:

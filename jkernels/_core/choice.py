@@ -85,7 +85,8 @@ def tunable(problem: Problem) -> Iterator[Candidate]:
 def to_fuse_into(problem: Problem, tuning: Tuning | None) -> Candidate:
     """The default. But a layer that tuning changes takes the steps that it was timed with."""
     default, own = choose(problem), tuning and signature(problem)
-    is_changed = tuning and own and tuning._changes(device_name(problem), own.layer)
+    plain = str(default) if default.backend == "xla" else None
+    is_changed = tuning and own and tuning._changes(device_name(problem), own.layer, plain)
     if not is_changed or problem.op.implementation:
         return default
     return next((c for c in tunable(problem) if c.backend != "xla"), default)

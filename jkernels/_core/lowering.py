@@ -37,6 +37,9 @@ def describe(
 
     whole = of(shape, sharding.is_auto(like, devices), None)
     leading = sum(op.leading(name, shape), ())
+    if whole.auto_sharded:
+        shapes = [op.shape(own, name, shape) for own in ("x", "y")]
+        whole = whole.replace(may_have_copies=parts.may_have_copies(shapes, devices, mesh, sharded))
     if platform == "any" or mesh.explicit_axes or mesh.manual_axes:
         return whole
     if any(map(jax.export.is_symbolic_dim, leading)):

@@ -218,6 +218,7 @@ class Problem(Generic[OpType]):
     platform: str
     auto_sharded: bool = False
     device: Device = Device()  # noqa: RUF009 (it is immutable)
+    may_have_copies: bool = False  # whether Auto axes may give two devices the same part of x
     exporting: bool = False
     parts: Parts | None = None  # If it is one of several, as in parts.py.
     offloaded: bool = False  # to the host, from an accelerator's program

@@ -6,7 +6,7 @@ For a symbolic batch, a part is one image.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +25,7 @@ class Sharded(NamedTuple):
     shape: Sequence[int]
     axis: int
     mesh_axis: str
+    parts: int  # that the whole argument is cut into
 
 
 def of_module(module: Any) -> list[Sharded]:
@@ -34,21 +35,50 @@ def of_module(module: Any) -> list[Sharded]:
         main.type.inputs, main.arg_attrs if "arg_attrs" in main.attributes else (), strict=False
     ):
         if "sdy.sharding" in attributes:
-            axes = sdy.TensorShardingAttr(attributes["sdy.sharding"]).dimension_shardings
-            for index, axis in enumerate(map(sdy.DimensionShardingAttr, axes)):
-                shape = ir.RankedTensorType(array).shape
-                found += [Sharded(shape, index, sdy.AxisRefAttr(own).name) for own in axis.axes]
+            sharding = sdy.TensorShardingAttr(attributes["sdy.sharding"])
+            axes = map(sdy.DimensionShardingAttr, sharding.dimension_shardings)
+            spec = [[sdy.AxisRefAttr(own).name for own in axis.axes] for axis in axes]
+            sizes = _sizes(module, sharding.mesh_or_ref)
+            found += _of_argument(ir.RankedTensorType(array).shape, spec, sizes)
     return found
 
 
+def _sizes(module: Any, mesh: Any) -> dict[str, int]:
+    """Of the axes of a mesh, which a sharding holds or names."""
+    if isinstance(mesh, ir.FlatSymbolRefAttr):
+        mesh = module.symbol_table[mesh.value].attributes["mesh"]
+    return {own.name: own.size for own in map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh).axes)}
+
+
 def of_arrays(arrays: Iterable[Any]) -> list[Sharded]:
-    known = (array for array in arrays if not isinstance(array, jax.core.Tracer))
-    return [
-        Sharded(array.shape, index, name)
-        for array in known
-        for index, names in enumerate(getattr(getattr(array, "sharding", None), "spec", ()))
-        for name in jax.tree.leaves(names)
-    ]
+    found = []
+    for array in arrays:
+        sharding = None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None)
+        if isinstance(sharding, jax.NamedSharding):
+            found += _of_argument(array.shape, sharding.spec, sharding.mesh.shape)
+    return found
+
+
+def _of_argument(shape: Sequence[int], spec: Any, sizes: Mapping[str, int]) -> list[Sharded]:
+    axes = [(index, name) for index, names in enumerate(spec) for name in jax.tree.leaves(names)]
+    count = math.prod(sizes[name] for _, name in axes)
+    return [Sharded(tuple(shape), index, name, count) for index, name in axes]
+
+
+def may_have_copies(
+    shapes: Sequence[tuple], devices: int, mesh: Any, sharded: Sequence[Sharded] | None
+) -> bool:
+    """Whether Auto axes may give two devices the same part of an x and a y of these shapes.
+
+    They are taken to be divided as the arguments of their shapes are, or else as the batches are.
+    While tracing, only the mesh is known.
+    """
+    if sharded is None:
+        return sum(size > 1 for size in mesh.shape.values()) > 1
+    alike = [own for own in sharded if own.shape in shapes]
+    batches = [own for own in sharded if own.axis == 0 and own.shape[0] in shapes[0][:-1]]
+    is_all_batch = {own.mesh_axis for own in sharded} == {own.mesh_axis for own in batches}
+    return {own.parts for own in alike or batches * is_all_batch} != {devices}
 
 
 def among_devices(

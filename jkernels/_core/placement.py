@@ -30,13 +30,20 @@ def devices_of(arrays: Iterable[Any]) -> list[Any]:
 
 def placement(arrays: Iterable[Any]) -> tuple[str, int]:
     """The platform that `jit` would compile for, and the number of devices."""
+    arrays = list(arrays)
     devices = devices_of(arrays)
-    return platform_of(devices[0]), max(len(devices), jax.sharding.get_abstract_mesh().size)
+    # Under `jit`, an argument that was given a `NamedSharding` has that mesh in its type.
+    meshes = [jax.typeof(a).sharding.mesh for a in arrays if isinstance(a, jax.core.Tracer)]
+    meshes.append(jax.sharding.get_abstract_mesh())
+    named = next((mesh.abstract_device for mesh in meshes if mesh.abstract_device), None)
+    return platform_of(named or devices[0]), max(len(devices), meshes[-1].size)
 
 
 def platform_of(device: Any) -> str:
     if device.platform != "gpu":
         return device.platform
+    if isinstance(device, jax.sharding.AbstractDevice):
+        return "rocm" if "AMD" in device.device_kind else "cuda"
     return "cuda" if "cuda" in device.client.platform_version.lower() else "rocm"
 
 

@@ -100,9 +100,10 @@ class Tuning:
             self._warn(f"it was made on {entries[0].device}, and this is {device}")
         return own
 
-    def _changes(self, device: str, layer: str) -> bool:
-        """Whether any pass of a layer leaves its default."""
-        return any(entry.choice != entry.default for entry in self._of_layer(device, layer))
+    def _changes(self, device: str, layer: str, plain: str | None) -> bool:
+        """Whether any pass of a layer leaves its default, which may since have become `plain`."""
+        entries = self._of_layer(device, layer)
+        return any(entry.choice != (plain or entry.default) for entry in entries)
 
     def _warn(self, reason: str) -> None:
         if not self._has_warned:

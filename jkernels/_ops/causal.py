@@ -121,6 +121,7 @@ def _prepare(x: Any, w: Any, bias: Any, **options: Any) -> Layer:
     op = op.replace(
         axes=(axis,),
         packed=ids is not None,
+        written_as="slices",
         epilogue=read.epilogue(bias is not None, options["activation"], None),
         weight_dtype=w.dtype,
         implementation=read.implementation(options["implementation"]),

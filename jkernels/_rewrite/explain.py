@@ -74,7 +74,7 @@ def traced(fn: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[list[Jaxp
 
     def of_arrays(tracers: dict[int, Any]) -> None:
         mixed = [tracers.get(i, leaf) for i, leaf in enumerate(leaves)]
-        state.discarding(fn, *nnx.from_pytree(structure.unflatten(mixed)))
+        state.discarding(fn, *nnx.from_pytree(jax.tree.unflatten(structure, mixed)))
 
     program = jax.make_jaxpr(of_arrays)(arrays)
     platform, devices = placement([*arrays.values(), *program.consts])

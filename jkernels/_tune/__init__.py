@@ -27,7 +27,7 @@ class Pass(NamedTuple):
 class _EveryKernel(Tuning):
     """Makes `accelerate` take each layer that a kernel can run, and fuse what that kernel can."""
 
-    def _changes(self, device: str, layer: str) -> bool:
+    def _changes(self, device: str, layer: str, plain: str | None) -> bool:
         return True
 
 

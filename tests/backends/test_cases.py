@@ -6,8 +6,8 @@ import jax
 import pytest
 
 from jkernels._backends import xla
-from jkernels._backends.xla import LAX
 from jkernels._backends.xla.fft import FFT
+from jkernels._backends.xla.slices import SLICES
 from tests.cases import (
     GENERAL,
     ROUNDING,
@@ -29,9 +29,13 @@ NARROW = [
 
 
 def rounded_once(case, platform):
-    """With no epilogue, where that would follow an accelerator's 16-bit `lax`."""
+    """With no epilogue, where that would follow an accelerator's 16-bit product."""
     is_narrow = case.dtype in ("bfloat16", "float16") and case.weight_dtype in (None, case.dtype)
-    if is_narrow and platform != "cpu" and named("xla", case.problem(platform)).kernel is LAX:
+    if (
+        is_narrow
+        and platform != "cpu"
+        and named("xla", case.problem(platform)).kernel is not SLICES
+    ):
         return case.but(bias=False, activation=None, clamp=None)
     return case
 

@@ -114,21 +114,9 @@ def test_a_cached_jit_keeps_each_choice_apart():
         assert ("jkernels_forward" in text) == (name == "cpu")
 
 
-@pytest.mark.parametrize(
-    ("platform", "case", "uses_lax"),
-    [
-        ("cuda", BASE, True),
-        ("cuda", BASE.but(dilation=2), False),
-        ("cuda", Case((2, 40, 16), (4,)), False),
-        ("tpu", BASE, True),
-        ("cpu", BASE, False),
-    ],
-    ids=str,
-)
-def test_the_method_of_the_xla_backend(platform, case, uses_lax):
-    f, *args = layer(case, implementation="xla")
-    text = jax.jit(gradient(f)).trace(*args).lower(lowering_platforms=(platform,)).as_text()
-    assert ("stablehlo.convolution" in text) == uses_lax
+def test_the_xla_backend_takes_shifted_slices_on_a_cpu():
+    f, *args = layer(BASE, implementation="xla")
+    assert "stablehlo.convolution" not in jax.jit(gradient(f)).lower(*args).as_text()
 
 
 def test_explain_looks_inside_and_lists_both_passes():

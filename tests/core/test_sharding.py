@@ -161,10 +161,25 @@ def test_a_pallas_kernel_gets_one_device_s_share_of_an_auto_batch(platform, name
     assert len(re.findall("custom_call @(mosaic_gpu|tpu_custom_call)", text)) == 2
 
 
-def test_auto_axes_do_not_double_the_weight_gradient_of_lax(monkeypatch):
+@pytest.mark.parametrize(
+    "specs",
+    [
+        *SPECS.values(),
+        (P(("d", "m")), P(), P()),
+        (P("d"), CHANNELS, P("m")),
+        (P(None, None, "d"), P(), P()),
+    ],
+    ids=str,
+)
+def test_auto_axes_do_not_double_the_weight_gradient_of_lax(specs, monkeypatch):
+    """Before JAX 0.12.1, XLA does so where two devices hold the same part of x."""
     choose_as_on("tpu", monkeypatch)
-    args = place(AxisType.Auto, SPECS["batch"])
-    assert "convolution(" in run(gradient, args, ours("silu", "xla"))
+    jax.clear_caches()
+    args = place(AxisType.Auto, specs, (np.concatenate([X, -X / 2]), W, BIAS))
+    step = gradient(ours("silu", "xla"))
+    run(gradient, args, ours("silu", "xla"))
+    has_copies = len(jax.tree.leaves(tuple(specs[0]))) < 2 and jax.__version_info__ < (0, 12, 1)
+    assert jax.jit(step).lower(*args).as_text().count("stablehlo.convolution") == 3 - has_copies
 
 
 def test_a_named_kernel_runs_under_auto_axes():

@@ -124,10 +124,9 @@ def test_the_channels_of_dense_and_grouped_layers(case, kind, specs):
     run_case(case, kind, *specs)
 
 
-@pytest.mark.parametrize("multiplier", [1, 2])
-def test_auto_axes_gather_nothing_with_an_accelerator_s_method(multiplier, monkeypatch):
+def test_auto_axes_gather_no_depthwise_layer_with_an_accelerator_s_method(monkeypatch):
     choose_as_on("cuda", monkeypatch)
-    case = Case((2, 5, 6, 8), (3, 3), stride=2, multiplier=multiplier)
+    case = Case((2, 5, 6, 8), (3, 3), stride=2)
     run_case(case, AUTO, BOTH, CHANNELS, P("m"), BOTH)
     run_case(case, AUTO, P("d"), P(), P(), P("d"), implementation="xla")
 

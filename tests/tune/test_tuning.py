@@ -68,6 +68,8 @@ def test_it_brings_an_opt_in_kernel_into_use(platform, backend, monkeypatch):
     (entry,) = tuning._entries
     assert entry.step == "y, bias clamp(0,inf)"
     assert calls(tuning=tuning) == (1, 0)
+    # Its choice holds even if the release that stored it had that as its default.
+    assert calls(tuning=jk.Tuning([entry._replace(default=entry.choice)])) == (1, 0)
     assert calls() == calls(tuning=edited(tuning, choice=entry.default)) == (0, 1)
 
 

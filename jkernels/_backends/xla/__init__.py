@@ -3,7 +3,10 @@
 import dataclasses
 import math
 
+import jax
+
 from jkernels._backends.convolution import Problem
+from jkernels._backends.gpu.device import HOPPER, Gpu
 from jkernels._backends.xla import fft, matmul, method, slices
 from jkernels._backends.xla.method import Method
 from jkernels._core import Backend, Kernel
@@ -27,48 +30,73 @@ def improves_on_lax(problem: Problem, kernel: Kernel) -> bool:
 
 
 def methods(problem: Problem) -> list[Method]:
-    """Those that give the right result, the best guess first."""
-    op, platform = LAX.view(problem).op, problem.platform
+    """Those that give the right result, the default first."""
+    op = LAX.view(problem).op
     if op.packed:
         return [slices.SLICES]
     # The other methods hold a padded copy of x, or one value for each phase of the stride.
     spanned = math.prod(max(a.padded_size, a.stride) for a in op.axes)
-    if (
-        spanned > 2**16 + 64 * math.prod(max(a.size, a.out_size) for a in op.axes)
-        and not problem.auto_sharded
-    ):
+    is_sparse = spanned > 2**16 + 64 * math.prod(max(a.size, a.out_size) for a in op.axes)
+    if is_sparse and not problem.auto_sharded:
         return [LAX]
-    on_cpu, is_small = platform == "cpu", math.prod(op.kernel) <= slices.UNROLLED
-    has_wide_groups = op.in_per_group * op.out_per_group > 1
-    is_dense = problem.groups == 1 and has_wide_groups
-    is_depthwise, is_pointwise = op.is_depthwise and not is_dense, op.is_pointwise
-    is_slow_in_cudnn = is_small and (op.rank == 1 or any(a.extent != a.taps for a in op.axes))
-    # XLA's partitioner gathers a convolution whose groups hold more than one channel.
-    would_gather = problem.auto_sharded and problem.groups > 1 and has_wide_groups
-    # A grouped convolution's own weight gradient is hundreds of times too slow on a CPU, and
-    # JAX 0.11.2's partitioner doubles it on some meshes.
-    has_bad_dw = problem.groups > 1 and (on_cpu or problem.auto_sharded)
-
-    found = []
-    if is_depthwise and (on_cpu or (platform == "cuda" and is_slow_in_cudnn)):
-        found.append(slices.SLICES)
-    if is_pointwise and not is_depthwise and (on_cpu or (is_dense and not op.channels_first)):
+    problem = problem.replace(op=op)
+    found = _on_a_cpu(problem) if problem.platform == "cpu" else [_on_an_accelerator(problem), LAX]
+    if _is_depthwise(problem):
+        found += [slices.SLICES, *[fft.FFT] * fft.suits(problem)]
+    elif op.is_pointwise:
         found.append(matmul.MATMUL)
-    # On a CPU, many float64 convolutions take ten times as long as their matrix products.
-    is_wide = min(op.in_per_group, op.out_per_group) >= 32 and is_small and not is_pointwise
-    if on_cpu and is_dense and is_wide and problem.dtype.itemsize == 8:
-        found.append(matmul.BY_TAP)
-    if would_gather:
-        found.append(slices.SLICES if op.is_depthwise else matmul.BY_TAP)
-    elif has_bad_dw:
-        found.append(_LAX_WITH_SLICES if op.is_depthwise else _LAX_WITH_MATMUL)
-    else:
-        found.append(LAX)
-    found += [slices.SLICES] * is_depthwise + [matmul.MATMUL] * (is_pointwise and not is_depthwise)
-    # Nothing guards its error, so only `autotune` may choose it.
-    if is_depthwise and platform == "cuda" and not problem.auto_sharded and fft.suits(problem):
-        found.append(fft.FFT)
     return list(dict.fromkeys(found))
+
+
+def _is_depthwise(problem: Problem) -> bool:
+    """One input channel with several outputs is a dense layer."""
+    return problem.op.is_depthwise and (problem.groups > 1 or problem.op.out_per_group == 1)
+
+
+def _with_its_own_dw(problem: Problem) -> Method:
+    return _LAX_WITH_SLICES if problem.op.is_depthwise else _LAX_WITH_MATMUL
+
+
+def _on_a_cpu(problem: Problem) -> list[Method]:
+    op, found = problem.op, []
+    if _is_depthwise(problem):
+        found.append(slices.SLICES)
+    elif op.is_pointwise:
+        found.append(matmul.MATMUL)
+    # Many float64 convolutions take ten times as long as their matrix products.
+    is_wide = min(op.in_per_group, op.out_per_group) >= 32 and problem.dtype.itemsize == 8
+    if problem.groups == 1:
+        by_tap = is_wide and 1 < math.prod(op.kernel) <= slices.UNROLLED
+        return [*found, *[matmul.BY_TAP] * by_tap, LAX]
+    # XLA's partitioner gathers a convolution whose groups hold more than one channel.
+    if problem.auto_sharded and op.in_per_group * op.out_per_group > 1:
+        return [*found, slices.SLICES if op.is_depthwise else matmul.BY_TAP]
+    # A grouped convolution's own weight gradient is hundreds of times too slow.
+    return [*found, _with_its_own_dw(problem)]
+
+
+def _on_an_accelerator(problem: Problem) -> Method:
+    """What plain JAX would run, unless another method has run right and faster on such a card."""
+    op = problem.op
+    # The partitioner then adds the copies' weight gradients too, if the layer is grouped.
+    if problem.may_have_copies and problem.groups > 1 and jax.__version_info__ < (0, 12, 1):
+        return _with_its_own_dw(problem)
+    if op.written_as == "matmul" and not op.channels_first:
+        return matmul.MATMUL
+    return slices.SLICES if problem.platform == "cuda" and _suits_slices(problem) else LAX
+
+
+def _suits_slices(problem: Problem) -> bool:
+    """On Hopper, the classes of shapes in which they were timed. docs/backends.md has the times."""
+    op = problem.op
+    is_short = op.rank == 1 and 1 < op.kernel[0] <= 4
+    if is_short and op.written_as == "slices":
+        return True
+    is_dilated = op.kernel == (3, 3) and all(a.dilation > 1 for a in op.axes)
+    is_plain = op.in_per_group == op.out_per_group == 1 and all(a.stride == 1 for a in op.axes)
+    is_16_bit = problem.dtype.itemsize == op.weight_dtype.itemsize == 2
+    was_timed = (is_short or is_dilated) and is_plain and is_16_bit and not op.channels_first
+    return was_timed and Gpu.of(problem.device).generation == HOPPER
 
 
 BACKEND = Backend("", None, lambda problem: None, {"convolution": methods})

@@ -16,7 +16,10 @@ MIN_TAPS = 15  # a side
 
 
 def suits(problem: Problem) -> bool:
+    """Nothing guards its error, so only `autotune` may choose it."""
     op = problem.op
+    if problem.platform != "cuda" or problem.auto_sharded:
+        return False
     is_large = op.rank == 2 and op.out_per_group == 1 and min(op.kernel) >= MIN_TAPS
     return is_large and problem.dtype.itemsize == 2 and all(a.is_plain for a in op.axes)
 

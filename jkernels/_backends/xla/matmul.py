@@ -13,14 +13,9 @@ from jkernels._backends.xla import method, window
 from jkernels._core import sum_dtype
 
 
-def _pointwise(
-    problem: Problem, x: Array, w: Array, dtype: jnp.dtype | None = None, tap: window.Tap = ()
-) -> Array:
+def _pointwise(problem: Problem, x: Array, w: Array, tap: window.Tap = ()) -> Array:
     op = problem.op
-    options: dict[str, Any] = {
-        "precision": op.lax_precision,
-        "preferred_element_type": dtype,
-    }
+    options: dict[str, Any] = {"precision": op.lax_precision}
     x = window.shifted(op, window.padded(op, x), tap or (0,) * op.rank)
     x, inputs, outputs = _by_group(problem, x), op.in_per_group, op.out_per_group
     if op.channels_first and problem.groups == x.shape[-1] == 1:
@@ -44,13 +39,6 @@ def _tap_by_tap(problem: Problem, x: Array, w: Array) -> Array:
         for tap in np.ndindex(op.kernel)
     ]
     return sum(terms[1:], terms[0]).astype(x.dtype)
-
-
-def _correlate(problem: Problem, x: Array, w: Array, *, dtype: jnp.dtype) -> Array:
-    """Unlike a convolution, a product can give float32 sums of 16-bit operands."""
-    work = method.working_dtype(problem, x.dtype, w.dtype)
-    wide = jnp.promote_types(work, dtype)
-    return _pointwise(problem, x.astype(work), w.astype(work), wide).astype(dtype)
 
 
 def weight_gradient(problem: Problem, x: Array, dz: Array, *, dtype: jnp.dtype) -> Array:
@@ -77,9 +65,7 @@ def _by_group(problem: Problem, array: Array) -> Array:
     )
 
 
-MATMUL = dataclasses.replace(
-    method.by_transposition("matmul", _pointwise, stays_narrow=True), correlate=_correlate
-)
+MATMUL = method.by_transposition("matmul", _pointwise, stays_narrow=True)
 BY_TAP = dataclasses.replace(
     method.by_transposition("a matmul for each tap", _tap_by_tap), weight_gradient=weight_gradient
 )

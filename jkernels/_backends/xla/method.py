@@ -23,6 +23,7 @@ class Method(Kernel):
     correlate: Callable[..., Array]  # of x and w
     input_gradient: Callable[..., Array]  # of dz and w
     weight_gradient: Callable[..., Array]  # of x and dz
+    stays_narrow: bool = False  # whether on an accelerator it works in x's type, as plain JAX does
 
     def view(self, problem: Problem) -> Problem:
         is_free = problem.platform == "cpu" and not (problem.auto_sharded or problem.exporting)
@@ -43,7 +44,7 @@ class Method(Kernel):
     def _forward(self, problem: Problem, x: Array, w: Array, **others: Array) -> Arrays:
         epilogue = problem.op.epilogue
         packing = {name: array for name, array in others.items() if name not in epilogue.operands}
-        dtype = sum_dtype(problem.dtype) if epilogue else problem.dtype
+        dtype = _working(problem, self.stays_narrow, w.dtype) if epilogue else problem.dtype
         return _finished(problem, self.correlate(problem, x, w, dtype=dtype, **packing), others)
 
     def _backward(self, problem: Problem, dy: Array, **others: Array) -> Arrays:
@@ -63,42 +64,35 @@ def _finished(problem: Problem, z: Array, arrays: Arrays) -> Arrays:
     op, dtype = problem.op, problem.dtype
     if not op.epilogue:
         return {"y": z}
-    return op.finish(op.epilogue, z.astype(sum_dtype(dtype)), arrays, problem.results, dtype)
+    return op.finish(op.epilogue, z, arrays, problem.results, dtype)
 
 
-def working_dtype(problem: Problem, first: jnp.dtype, *others: jnp.dtype) -> jnp.dtype:
-    """An accelerator's 16-bit products sum in float32, and serve where nothing else is wider."""
-    is_narrow = problem.platform != "cpu" and all(other == first for other in others)
-    return first if is_narrow else sum_dtype(first)
+def _working(problem: Problem, stays_narrow: bool, of_weights: jnp.dtype) -> jnp.dtype:
+    """On an accelerator, float32 may take several times as long as 16 bits, and more memory."""
+    dtype = problem.op.widened_from or problem.dtype
+    is_narrow = stays_narrow and problem.platform != "cpu" and of_weights == dtype
+    return dtype if is_narrow else sum_dtype(dtype)
 
 
 def by_transposition(
     name: str, bilinear: Callable[[Problem, Array, Array], Array], *, stays_narrow: bool = False
 ) -> Method:
-    """The method whose gradients are JAX's transposes of `bilinear(problem, x, w)`.
-
-    On an accelerator, float32 may take several times as long as 16 bits. If it `stays_narrow`, then
-    as in plain JAX the sums are rounded before the epilogue, and so is dz.
-    """
-
-    def working(problem: Problem, at_the_epilogue: jnp.dtype, *others: jnp.dtype) -> jnp.dtype:
-        first = problem.dtype if stays_narrow else at_the_epilogue
-        return working_dtype(problem, first, problem.dtype, *others)
+    """The method whose gradients are JAX's transposes of `bilinear(problem, x, w)`."""
 
     def correlate(problem: Problem, x: Array, w: Array, *, dtype: jnp.dtype) -> Array:
-        work = working(problem, dtype, w.dtype)
+        work = _working(problem, stays_narrow, w.dtype)
         return bilinear(problem, x.astype(work), w.astype(work)).astype(dtype)
 
     def input_gradient(problem: Problem, dz: Array, w: Array, *, dtype: jnp.dtype) -> Array:
-        work = working(problem, dz.dtype, w.dtype)
+        work = _working(problem, stays_narrow, w.dtype)
         x = jax.ShapeDtypeStruct(problem.shape("x")[1:], work)
         transpose = jax.linear_transpose(lambda x: bilinear(problem, x, w.astype(work)), x)
         return transpose(dz.astype(work))[0].astype(dtype)
 
     def weight_gradient(problem: Problem, x: Array, dz: Array, *, dtype: jnp.dtype) -> Array:
-        work = working(problem, dz.dtype, problem.op.weight_dtype)
+        work = _working(problem, stays_narrow, problem.op.weight_dtype)
         w = jax.ShapeDtypeStruct(problem.shape("w")[1:], work)
         transpose = jax.linear_transpose(lambda w: bilinear(problem, x.astype(work), w), w)
         return transpose(dz.astype(work))[0].astype(dtype)
 
-    return Method(name, correlate, input_gradient, weight_gradient)
+    return Method(name, correlate, input_gradient, weight_gradient, stays_narrow)

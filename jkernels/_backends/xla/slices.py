@@ -97,6 +97,10 @@ def weight_gradient(
 
     def reduce(start: Tap) -> Sequence[Array]:
         products = [read(start + tap) * dz for tap in np.ndindex(inner)]
+        # On a GPU, one reduction of them all needs shared memory for each, and sums for each image
+        # make XLA store the products.
+        if not on_cpu:
+            return [product.sum((0, *spatial))[None] for product in products]
         zeros = [np.zeros((), dtype)] * len(products)
         return lax.reduce(products, zeros, lambda a, b: list(map(operator.add, a, b)), spatial)
 

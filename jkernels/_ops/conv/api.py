@@ -223,6 +223,7 @@ def prepare(function: Any, x: Any, w: Any, bias: Any, **given: Any) -> Layer:
         implementation=options.implementation(given["implementation"]),
         precision=options.precision(given["precision"]),
         transposed=function is conv_transpose,
+        written_as="matmul" if function is pointwise_conv else "lax",
     )
     return Layer(parallel.convolve, op, (x, w, bias))
 

@@ -34,6 +34,7 @@ def convolve(op: Forward, x: Array, w: Array, **others: Any) -> Array:
     if not op.transposed:  # w may lack axes of size 1.
         return op(x=x, w=w.reshape(op.own_shape("w", op.groups("x", x.shape))), **others)
     dy = x.astype(sum_dtype(x.dtype)) if op.epilogue else x
+    op = op if dy.dtype == x.dtype else op.replace(widened_from=x.dtype)
     z = Site(op).backward(None, dy, None, w, False)["dx"]
     return op.finish(op.epilogue, z, others, ("y",), x.dtype)["y"]
 

@@ -39,6 +39,8 @@ class Convolution(Op):
     weight_dtype: jnp.dtype = jnp.dtype(jnp.float32)  # noqa: RUF009 (a dtype is immutable)
     precision: Precision = None
     transposed: bool = False  # The user's forward pass is this convolution's backward pass.
+    written_as: str = "lax"  # in plain JAX; or as a "matmul", or as shifted "slices"
+    widened_from: Any = None  # The user's 16-bit type, if a kernel is given float32 to round once.
     has_mirrored_weights: bool = False  # w was just mirrored, and XLA cancels doing so again.
 
     @property
@@ -101,7 +103,11 @@ class Convolution(Op):
 
     def definition(self, **operands: Array) -> Arrays:
         """The forward pass of one that is not packed."""
-        x, padding = self.crop(operands["x"])
+        x, padding = operands["x"], [(axis.low, axis.high) for axis in self.axes]
+        left = min(a.size + min(a.low, 0) + min(a.high, 0) for a in self.axes)
+        # Before 0.12.1, XLA reads out of bounds when one operation both crops and pads.
+        if min(map(min, padding)) < 0 and (left <= 0 or jax.__version_info__ < (0, 12, 1)):
+            x, padding = self.crop(x)
         space = "DHW"[-self.rank :]
         data = "N" + "".join(self.arrange(space, "C"))
         y = lax.conv_general_dilated(
@@ -179,10 +185,7 @@ class Convolution(Op):
         return self.replace(panel=0), arrays | {"w": w.astype(self.weight_dtype)}
 
     def crop(self, x: Array) -> tuple[Array, list[tuple[int, int]]]:
-        """Applies the negative amounts of padding, and returns the padding that is left to do.
-
-        XLA's CPU backend reads out of bounds when one operation does both, up to JAX 0.11.2.
-        """
+        """Applies the negative amounts of padding, and returns the padding that is left to do."""
         left = []
         for dim, axis in enumerate(self.axes, 1 + self.channels_first):
             first = min(max(-axis.low, 0), axis.size)

@@ -6,33 +6,19 @@ import re
 import jax
 import numpy as np
 import pytest
-from jax.experimental import topologies
 
 import jkernels as jk
 from benchmarks import layers
+from tests.backends.gpu.cards import mesh_of
 from tests.cases import Case
 from tests.epilogues import Fused
 
 pytestmark = [pytest.mark.assemble, pytest.mark.optimised]
 
-H100 = """
-gpu_device_info {
-  threads_per_block_limit: 1024  threads_per_warp: 32  threads_per_core_limit: 2048
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472  registers_per_core_limit: 65536  registers_per_block_limit: 65536
-  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98  cuda_compute_capability { major: 9 }
-  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-  memory_bandwidth: 3352320000000  l2_cache_size: 52428800  device_memory_size: 84978434048
-}
-platform_name: "CUDA"  dnn_version_info { major: 9 minor: 7 }  device_description_str: "NVIDIA H100"
-"""
-
 
 @pytest.fixture(scope="module")
 def card():
-    jax.devices()  # loads the CUDA plugin
-    topology = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1")
-    return jax.NamedSharding(jax.sharding.Mesh(topology.devices, "card"), jax.P())
+    return jax.NamedSharding(mesh_of("9.0"), jax.P())
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from jax.experimental.compute_on import compute_on
 
 import jkernels as jk
 from benchmarks import layers
+from jkernels._backends.gpu import hopper
 from jkernels._backends.gpu.device import Gpu
 from jkernels._backends.gpu.hopper import ACTIVATIONS
 from jkernels._backends.gpu.matmul import Matmul
@@ -91,7 +92,7 @@ def test_a_training_step_is_two_kernels_and_no_pass_over_dy(case):
 
 
 def test_transforms_lower():
-    f = ours("silu", None)
+    f = ours("silu", "mosaic_gpu")
     with on():
         assert kernels(jax.vmap(gradient(f), (0, 0, None)), XS, WS, BIAS) == 2
         assert kernels(lambda *a: jax.jvp(f, a, a), XS[0], W, BIAS) == 3
@@ -249,8 +250,11 @@ def test_channels_first_transposes_only_the_weights():
     ],
     ids=str,
 )
-def test_the_default(card, case, is_default):
+def test_the_default_once_the_stencil_is_qualified(card, case, is_default, monkeypatch):
     with on(card):
+        assert choice.choose(case.problem("cuda")).backend == "xla"
+        assert not is_default or "autotune" in choice.why_not_a_kernel(case.problem("cuda"))
+        monkeypatch.setattr(hopper, "QUALIFIED", ("stencil",))
         assert choice.choose(case.problem("cuda")).backend == (
             "mosaic_gpu" if is_default else "xla"
         )
