@@ -6,7 +6,8 @@ import time
 import jax
 import pytest
 
-from benchmarks.qualification import items
+from benchmarks.qualification import items, programs
+from benchmarks.qualification import with_jax as in_jax
 from benchmarks.qualification.main import Results
 from benchmarks.qualification.processes import Outcome, Pool
 from benchmarks.sweep import cases, with_jax
@@ -26,15 +27,33 @@ def test_it_checks_then_times_and_resumes(tmp_path):
         return done.stdout
 
     text, path = qualify(), tmp_path / "qualify.jsonl"
-    assert text.index("default: 2 right") < text.rindex("right on cpu: fir")
-    assert "fft: 0 right" in text and "fir: 2 right" in text
+    assert text.index("default: 3 right") < text.rindex("right on cpu: fir")
+    assert "fft: 0 right" in text and "fir: 3 right" in text
     lines = path.read_text().split("\n")[1:]
-    assert [json.loads(line)["item"]["task"] for line in lines[:4]] == ["check"] * 2 + ["time"] * 2
+    assert [json.loads(line)["item"]["task"] for line in lines[:6]] == ["check"] * 3 + ["time"] * 3
+    assert [*tmp_path.iterdir()] == [path]
 
     path.write_text("\n".join(lines)[:-9])
     text = qualify()
     assert "right on" not in text and text.count(" us, ") == 1
     assert json.loads(path.read_text().split("\n")[-1])["item"] == json.loads(lines[-1])["item"]
+
+
+def test_a_training_step_is_checked_against_plain_jax():
+    item = items.Item("check", "dwconv_nhwc", "mobilenet@1,float32", "training")
+    assert "cpu" in in_jax.check(item)
+    program = programs.of(item)
+    y, gradients = program.lax(*program.args)
+    with pytest.raises(ArithmeticError, match="differs from plain JAX"):
+        program.check((y, [1.01 * gradient for gradient in gradients]))
+
+
+def test_on_a_card_only_the_pallas_kernels_are_checked_side_by_side():
+    shared = [i for stage in items.stages("gpu", []) if not stage.is_alone for i in stage.items]
+    assert {item.kernel for item in shared} == {"stencil", "Toeplitz", "matmul"}
+    assert {(item.task, item.step) for item in shared} == {
+        ("check", step) for step in ("fused", "backward", "scaled")
+    }
 
 
 def test_it_survives_a_crash_an_error_and_a_hang():
@@ -55,7 +74,7 @@ def test_it_survives_a_crash_an_error_and_a_hang():
 
 
 def test_what_is_wrong_is_not_timed_and_another_set_up_starts_afresh(tmp_path):
-    (check, _), (timing, _), *_ = items.stages("cpu", ["9/16/3@4"])
+    check, timing, *_ = (stage.items[0] for stage in items.stages("cpu", ["9/16/3@4"]))
     Results(tmp_path / "r", {"jax": "1"}).add(check, Outcome(failure="y is wrong"))
     results = Results(tmp_path / "r", {"jax": "1"})
     assert not results.is_due(check) and not results.is_due(timing)
@@ -75,7 +94,7 @@ def test_each_family_takes_its_layers(platform, kind):
             for problem in with_jax.problems(case, "forward") + with_jax.problems(case, "backward"):
                 own = problem.replace(platform=platform.replace("gpu", "cuda"), device=Device(kind))
                 if kernel == items.DEFAULT:
-                    assert (choice.choose(own).backend == "xla") == (platform == "tpu"), case
+                    assert (choice.choose(own).backend == "xla") == (platform != "cpu"), case
                 else:
                     able = (c for c in choice.tunable(own) if c.backend != "xla")
                     assert any(c.configuration.kernel.name == kernel for c in able), case

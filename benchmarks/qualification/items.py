@@ -5,14 +5,16 @@ from typing import NamedTuple
 DEFAULT = "default"
 STEPS = ("fused", "backward")
 
-# By platform and kernel, in the sweep's notation. Those for the default are few, and the most
-# common come first, so that the verdict on them is early.
+# By platform and kernel, in the sweep's notation. The most common come first, and the first of each
+# also runs with a scale and a residual.
 LAYERS = {
     "gpu": {
-        DEFAULT: "56/144/3@64,bfloat16 112/96/3s2@64,bfloat16 L4096/4096/4c@2,bfloat16 "
+        DEFAULT: "L4096/4096/4c@2,bfloat16 32/1536/3d2@16,bfloat16 L1024/512/31@32,bfloat16 "
+        "56:96>384@64,bfloat16",
+        "stencil": "56/144/3@64,bfloat16 112/96/3s2@64,bfloat16 L4096/4096/4c@2,bfloat16 "
         "14/384/7@256,bfloat16 28/240/5@128,bfloat16 56/144/3@64 L1024/512/31@32,bfloat16 "
-        "56/144/5s2@128,float16 32/1536/3d2@16,bfloat16 7/960/3@5,bfloat16",
-        "stencil": "56/144/3@32,first,bfloat16 L2048/1536/4c@4,first,bfloat16 33/58/3@32,bfloat16 "
+        "56/144/5s2@128,float16 32/1536/3d2@16,bfloat16 7/960/3@5,bfloat16 "
+        "56/144/3@32,first,bfloat16 L2048/1536/4c@4,first,bfloat16 33/58/3@32,bfloat16 "
         "16x14x14/216/3@16,bfloat16 33/2048/3d12@8,bfloat16 14/512/27@32,bfloat16 "
         "28:96>192/3g96@32,bfloat16 28/96/4s2t@32,bfloat16",
         "Toeplitz": "56/128/31@32,bfloat16 28/256/29@32,first,float16",
@@ -38,6 +40,11 @@ LAYERS = {
         "gemm": "56:24>144@4,first",
     },
 }
+NETWORK = {
+    "gpu": "mobilenet@64,bfloat16",
+    "tpu": "mobilenet@64,bfloat16",
+    "cpu": "mobilenet@2,float32",
+}
 
 
 class Item(NamedTuple):
@@ -47,12 +54,34 @@ class Item(NamedTuple):
     step: str
 
 
-def stages(platform: str, layers: list[str]) -> list[list[Item]]:
-    """The defaults' checks and their times, then the others'. Named layers replace the table."""
-    table = {k: words.split() for k, words in LAYERS[platform].items()}
-    table = dict.fromkeys(table, layers) if layers else table
+class Stage(NamedTuple):
+    items: list[Item]
+    is_alone: bool  # whether one process runs it. XLA times its own choices while it compiles them.
+
+
+def stages(platform: str, layers: list[str]) -> list[Stage]:
+    """The defaults, then the kernels' checks, a whole training step, and the kernels' times.
+
+    Named layers replace the table and the training step.
+    """
+    table = {kernel: layers or words.split() for kernel, words in LAYERS[platform].items()}
+    kernels = [kernel for kernel in table if kernel != DEFAULT]
+
+    def of_layers(task: str, kernels: list[str]) -> list[Item]:
+        return [
+            Item(task, kernel, case, step)
+            for kernel in kernels
+            for case in table[kernel]
+            for step in (*STEPS, "scaled")[: len(STEPS) + (case == table[kernel][0])]
+        ]
+
+    def of_the_network(task: str) -> list[Item]:
+        return [Item(task, k, NETWORK[platform], "training") for k in (DEFAULT, kernels[0])]
+
     return [
-        [Item(task, k, case, step) for k in kernels for case in table[k] for step in STEPS]
-        for kernels in ([DEFAULT], [k for k in table if k != DEFAULT])
-        for task in ("check", "time")
+        Stage(of_layers("check", [DEFAULT]), platform != "cpu"),
+        Stage(of_layers("time", [DEFAULT]), True),
+        Stage(of_layers("check", kernels), platform == "tpu"),  # A TPU serves one process.
+        *(Stage(of_the_network(task), True) for task in ("check", "time") if not layers),
+        Stage(of_layers("time", kernels), True),
     ]

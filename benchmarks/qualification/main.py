@@ -10,6 +10,7 @@ import json
 import os
 import statistics
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -106,12 +107,13 @@ def main() -> None:
         parser.error("--minutes, --hang and --seconds must be above 0, and below a million")
     options.output.mkdir(parents=True, exist_ok=True)
     workers.set_environment()
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(options.output / "compiled"))
+    compiled = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", compiled.name)
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     limits = time.monotonic() + 60 * options.minutes, options.hang
     in_jax = Pool("benchmarks.qualification.with_jax", *limits)
     in_torch = Pool("benchmarks.with_torch", *limits)
-    with contextlib.closing(in_jax), contextlib.closing(in_torch):
+    with compiled, contextlib.closing(in_jax), contextlib.closing(in_torch):
         setup, failure = in_jax.one("describe") or Outcome(failure="the time ran out")
         if failure:
             parser.error(f"JAX did not start: {failure}")
@@ -121,14 +123,20 @@ def main() -> None:
             print("PyTorch is not installed, so it is left out.")
         results = Results(options.output / "qualify.jsonl", setup)
         stages = items.stages(setup["platform"], layers)
-        wanted = [item for stage in stages for item in stage]
+        wanted = [item for stage in stages for item in stage.items]
         with contextlib.suppress(KeyboardInterrupt):
-            for number, stage in enumerate(stages):
+            for number, (listed, is_alone) in enumerate(stages):
                 if number == 2:
-                    print(f"\n{results.verdict(DEFAULT, wanted)}\n", flush=True)
-                due = [item for item in stage if results.is_due(item)]
-                run = _check if stage[0].task == "check" else _time
-                run(due, results, options, in_jax, in_torch if has_torch else None)
+                    print(
+                        f"\n{results.verdict(DEFAULT, stages[0].items + stages[1].items)}\n",
+                        flush=True,
+                    )
+                due = [item for item in listed if results.is_due(item)]
+                if listed[0].task == "check":
+                    jobs = options.jobs or min(os.cpu_count() or 1, 8)
+                    _check(due, results, in_jax, 1 if is_alone else jobs)
+                else:
+                    _time(due, results, options, in_jax, in_torch if has_torch else None)
     print(
         "", *(results.verdict(k, wanted) for k in dict.fromkeys(i.kernel for i in wanted)), sep="\n"
     )
@@ -140,11 +148,7 @@ def main() -> None:
         sys.exit(UNFINISHED)
 
 
-def _check(
-    due: list[Item], results: Results, options: Any, in_jax: Pool, in_torch: Pool | None
-) -> None:
-    # A TPU serves one process.
-    jobs = 1 if results.setup["platform"] == "tpu" else options.jobs or min(os.cpu_count() or 1, 8)
+def _check(due: list[Item], results: Results, in_jax: Pool, jobs: int) -> None:
     for (_, item), outcome in in_jax.run([("check", item) for item in due], jobs):
         results.add(item, outcome)
     in_jax.close(keep=1)
@@ -158,7 +162,7 @@ def _time(
         [("time", i, options.seconds) for i in due], 1
     ):
         seconds, work = value or (None, None)
-        if in_torch and seconds:
+        if in_torch and seconds and work:
             if not (peer := in_torch.one("measure", device, work, options.seconds)):
                 return
             if peer.failure:
