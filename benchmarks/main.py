@@ -4,12 +4,11 @@ import argparse
 import functools
 import importlib.util
 import math
-import statistics
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import check, layers, operators, report, workers
+from benchmarks import check, harness, layers, operators, report, workers
 from jkernels._backends import BACKENDS
 from jkernels._core import activations
 
@@ -128,7 +127,7 @@ class Bench:
             xnnpack = workers.Worker("with_xnnpack")
             self.setup |= xnnpack("describe")
             self.contenders["xnnpack"] = functools.partial(xnnpack, "measure")
-        print(", ".join(f"{key}: {value}" for key, value in self.setup.items()), flush=True)
+        harness.announce(self.setup)
         self.setup["peak_flops"] = self.jax("flops_ceiling", self.budget)
 
     def layer(self, layer: layers.Layer) -> Iterator[report.Row]:
@@ -145,21 +144,15 @@ class Bench:
             yield report.Row(layer.name, layer.batch, step, backend, seconds, floor)
 
     def race(self, work: check.Work) -> dict[str, float]:
-        """A CPU's speed drifts, so there the contenders take turns, and each keeps its median."""
-        layer, times = work.layer, dict[str, list[float]]()
+        layer = work.layer
         has_slices = layer.op == "depthwise_conv" and math.prod(layer.kernel) <= MAX_SLICES
-        names = [name for name in self.contenders if has_slices or name != "slices"]
-        for _ in range(3 if self.on_cpu else 1):
-            for name in names:
-                try:
-                    if found := self.contenders[name](work, self.budget):
-                        times.setdefault(name, []).append(found)
-                except ArithmeticError as error:
-                    if name == "jkernels":
-                        sys.exit(f"INVALID: {layer.name}, {work.step}: {error}")
-                    print(f"Leaving out {name}, whose {error}", file=sys.stderr)
-            names = [name for name in times if times[name][0] < MAX_REPEATED_SECONDS]
-        return {name: statistics.median(found) for name, found in times.items()}
+        contenders = {
+            name: functools.partial(measure, work, self.budget)
+            for name, measure in self.contenders.items()
+            if has_slices or name != "slices"
+        }
+        title, rounds = f"{layer.name}, {work.step}", 3 if self.on_cpu else 1
+        return harness.race(title, contenders, rounds=rounds, slow=MAX_REPEATED_SECONDS)
 
     def operator(self, name: str) -> Iterator[report.Row]:
         for step in ("forward", "training"):
@@ -199,7 +192,8 @@ def main() -> None:
         for row in job:
             rows.append(row)
             print(f"{report.line(row, [*bench.contenders])}  [{number}/{len(jobs)}]", flush=True)
-            report.write_json(options.output / "results.json", bench.setup, rows)
+            means = report.means(rows)
+            harness.write(options.output / "results.json", bench.setup, rows, geometric_means=means)
 
     report.write_chart(options.output / "results.png", bench.setup, rows)
     print("\nVALID. Geometric means of the speed-up:")

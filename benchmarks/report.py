@@ -1,18 +1,16 @@
-"""The table, the JSON and the chart."""
+"""The layers' table and chart."""
 
-import dataclasses
-import json
-import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
+
+from benchmarks import harness
 
 FASTEST = "the fastest peer"
 
 
-@dataclasses.dataclass(frozen=True)
-class Row:
+class Row(NamedTuple):
     layer: str
     batch: int
     step: str
@@ -52,23 +50,12 @@ def line(row: Row, contenders: list[str]) -> str:
 
 def means(rows: list[Row]) -> dict[str, dict[str, float]]:
     """For each pass, the geometric mean of the speed-up over each peer and over the fastest."""
-    found: dict[str, dict[str, list[float]]] = {}
-    for row in rows:
-        for peer in row.peers:
-            found.setdefault(row.step, {}).setdefault(peer, []).append(row.speedup(peer))
-    for row in rows:
-        if row.peers:
-            found[row.step].setdefault(FASTEST, []).append(row.speedup())
-    return {
-        step: {peer: statistics.geometric_mean(ratios) for peer, ratios in peers.items()}
-        for step, peers in found.items()
-    }
-
-
-def write_json(path: Path, setup: dict[str, Any], rows: list[Row]) -> None:
-    records = [dataclasses.asdict(row) for row in rows]
-    whole = {"version": 1, **setup, "rows": records, "geometric_means": means(rows)}
-    path.write_text(json.dumps(whole, indent=1) + "\n")
+    found: dict[str, dict[str, float]] = {}
+    ratios = [((row.step, peer), row.speedup(peer)) for row in rows for peer in row.peers]
+    ratios += [((row.step, FASTEST), row.speedup()) for row in rows if row.peers]
+    for (step, peer), mean in harness.geometric_means(ratios).items():
+        found.setdefault(step, {})[peer] = mean
+    return found
 
 
 def write_chart(path: Path, setup: dict[str, Any], rows: list[Row]) -> None:

@@ -2,8 +2,6 @@
 
 import argparse
 import functools
-import statistics
-import sys
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,6 +14,7 @@ from jax import lax
 from scipy import ndimage, signal
 
 import jkernels as jk
+from benchmarks import harness
 from benchmarks.with_jax import describe
 from jkernels._tune.timing import median_seconds
 
@@ -121,17 +120,16 @@ def measure(own: Filter, dtype: str, budget: float, peers: list[str]) -> dict[st
     runs += [("scipy", functools.partial(function, x, w)) for function in own.scipy]
     runs += [("opencv", functools.partial(own.opencv, x, w))] if own.opencv else []
     runs = [(name, run) for name, run in runs if name in ("jkernels", *peers)]
-    for name, run in runs:
+
+    def contender(run: Callable[[], Any]) -> float:
         if not np.abs(run() - expected).max() <= TOLERANCES[dtype] * np.abs(expected).max():
-            sys.exit(f"INVALID: {name} in {dtype}")
-    times: list[list[float]] = [[] for _ in runs]
-    for _ in range(3):
-        for (_, run), found in zip(runs, times, strict=True):
-            if not found or found[0] < budget:
-                time.sleep(0.02)  # The last one's threads spin for a while.
-                found.append(median_seconds(run, budget))
-    medians = zip(map(statistics.median, times), (name for name, _ in runs), strict=True)
-    return {name: seconds for seconds, name in sorted(medians, reverse=True)}
+            raise ArithmeticError("its result is wrong")
+        time.sleep(0.02)  # The last one's threads spin for a while.
+        return median_seconds(run, budget)
+
+    contenders = {f"{n} {i}": functools.partial(contender, run) for i, (n, run) in enumerate(runs)}
+    times = harness.race(dtype, contenders, ours=["jkernels 0"], slow=budget)
+    return {key.split()[0]: times[key] for key in sorted(times, key=lambda key: -times[key])}
 
 
 def main() -> None:
@@ -145,7 +143,7 @@ def main() -> None:
     if not names:
         parser.error(f"no such filter; there are {', '.join(FILTERS)}")
     jax.config.update("jax_enable_x64", True)
-    print(", ".join(f"{key}: {value}" for key, value in describe().items()))
+    harness.announce(describe())
     print(f"{'filter':<18}{'type':<8}{'ms':>8}" + "".join(f"{'x ' + p:>10}" for p in options.peers))
     for name in names:
         for dtype in TOLERANCES:

@@ -16,10 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jkernels as jk
-from benchmarks import slices
+from benchmarks import harness, slices
 from benchmarks.check import Work
 from benchmarks.layers import Layer
 from jkernels import _cli
+from jkernels._backends import BACKENDS
 from jkernels._cli import plain
 from jkernels._cli.trial import Trial
 from jkernels._tune.timing import call_seconds, median_seconds
@@ -31,7 +32,8 @@ def describe() -> dict[str, str]:
     if device.platform == "cpu":
         models = re.findall(r"model name\s*: (.*)", cpuinfo.read_text() if cpuinfo.exists() else "")
         name = f"{models[0]}, {len(models)} threads" if models else platform.machine()
-    return {"platform": device.platform, "device": name, "jax": jax.__version__}
+    found = {"platform": device.platform, "device": name, "jax": jax.__version__}
+    return found | ({"isa": BACKENDS["cpu"].variant()} if device.platform == "cpu" else {})
 
 
 def implementation(layer: Layer, dtype: str, **options: Any) -> str:
@@ -67,12 +69,9 @@ def measure_trial(trial: Trial, budget: float) -> tuple[str, dict[str, float], t
     for name, report in trial.validate(runs["jkernels"](*args)).items():
         if not report:
             raise ArithmeticError(f"{name} is wrong:\n{report}")
-    # These two are often level, so they take turns, and each keeps its best round.
-    rounds = [
-        {name: seconds(run, args, budget / 2) for name, run in runs.items()} for _ in range(4)
-    ]
-    best = {name: min(times[name] for times in rounds) for name in runs}
-    return _cli.implementation(trial)["implementation"], best, (trial.flops, trial.bytes_moved)
+    contenders = {name: functools.partial(seconds, run, args, budget) for name, run in runs.items()}
+    times = harness.race(trial.op, contenders)
+    return _cli.implementation(trial)["implementation"], times, (trial.flops, trial.bytes_moved)
 
 
 def flops_ceiling(budget: float) -> float:

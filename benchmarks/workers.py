@@ -4,34 +4,35 @@ import argparse
 import dataclasses
 import importlib
 import importlib.util
-import multiprocessing
 import os
 import time
-from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import jax
 
+from benchmarks.processes import Pool
+
 
 @dataclasses.dataclass(frozen=True)
 class Worker:
-    """Calls the functions of a module of `benchmarks`."""
+    """Calls the functions of a module of `benchmarks`, and raises what they raise."""
 
     module: str
-    pool: ProcessPoolExecutor = dataclasses.field(
-        default_factory=lambda: ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    )
+    pool: Pool = dataclasses.field(default_factory=Pool)
 
     def __call__(self, function: str, *args: Any, **options: Any) -> Any:
-        result = self.pool.submit(_call, self.module, function, *args, **options).result()
+        outcome: Any = self.pool.one(__name__, "_call", self.module, function, args, options)
         time.sleep(0.02)  # Its threads spin for a while before they sleep.
-        return result
+        if outcome.error:
+            raise outcome.error
+        return outcome.value
 
     def using(self, module: str) -> "Worker":
+        """The same process."""
         return Worker(module, self.pool)
 
 
-def _call(module: str, function: str, *args: Any, **options: Any) -> Any:
+def _call(module: str, function: str, args: tuple, options: dict[str, Any]) -> Any:
     return getattr(importlib.import_module(f"benchmarks.{module}"), function)(*args, **options)
 
 

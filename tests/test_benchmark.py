@@ -9,9 +9,11 @@ import pytest
 from benchmarks import check, layers, operators, signals, with_jax
 from benchmarks.models.job import Job, Outcome
 from benchmarks.models.main import measure
+from benchmarks.models.networks import NETWORKS
 from benchmarks.sweep import cases, fit
 from jkernels._backends.cpu import cost
 from jkernels._backends.xla import LAX
+from tests.cases import sweep
 
 pytestmark = pytest.mark.host
 
@@ -85,11 +87,15 @@ def test_constant_weights_are_no_arguments():
 
 def test_a_whole_network(tmp_path):
     arguments = "--networks MobileNet_V2 --side 32 --batch 2 --passes inference --seconds 0.01"
+    arguments += " --profile --threads 4"
     done = run(*arguments.split(), "--output", tmp_path, module="benchmarks.models")
     assert done.returncode == 0, done.stderr
     (row,) = json.loads((tmp_path / "models.json").read_text())["rows"]
     assert [*row["seconds"]] == ["jkernels", "constant", "jax"]
     assert "peer" not in done.stdout
+    assert "block" in row["profile"] and any(name.startswith("XLA ") for name in row["profile"])
+    assert [*row["scaling"][0].values()][:2] == [4, True]
+    assert " simulated" in done.stdout
     assert row["errors"]["jkernels"][0] < 1e-5
     assert (tmp_path / "models.png").read_bytes().startswith(b"\x89PNG")
 
@@ -131,11 +137,11 @@ def test_cost_counts_no_padding():
 
 
 @pytest.mark.frameworks
-@pytest.mark.parametrize("network", ["efficientnet_b0", "resnet_18", "unet", "speech"])
+@pytest.mark.parametrize("network", sweep([*NETWORKS], slice(1, None, 2)))
 def test_a_network_is_the_same_in_pytorch(network):
     from benchmarks.models import with_jax, with_torch
 
-    job = Job(network, 2, 32, "float32", training=False)
+    job = Job(network, 2, 32, "float32", training=False, layout="channels_first")
     parameters = with_jax.draw(job)
     peer = with_torch.prepare("cpu", job, parameters)
     assert with_jax.prepare("constant", job, parameters).errors(peer)[0] < 1e-5

@@ -1,15 +1,13 @@
 """`benchmarks/qualify`, for real on the CPU."""
 
 import json
-import time
 
 import jax
 import pytest
 
 from benchmarks.qualification import items, programs
 from benchmarks.qualification import with_jax as in_jax
-from benchmarks.qualification.main import Results
-from benchmarks.qualification.processes import Outcome, Pool
+from benchmarks.qualification.main import Outcome, Results
 from benchmarks.sweep import cases, with_jax
 from jkernels._backends.cpu.choice import KERNELS
 from jkernels._core import choice
@@ -54,23 +52,6 @@ def test_on_a_card_only_the_pallas_kernels_are_checked_side_by_side():
     assert {(item.task, item.step) for item in shared} == {
         ("check", step) for step in ("fused", "backward", "scaled")
     }
-
-
-def test_it_survives_a_crash_an_error_and_a_hang():
-    pool = Pool("os", time.monotonic() + 600, 600)
-    calls = [("getpid",), ("getpid",), ("abort",), ("stat", ""), ("getpid",)]
-    first, second, crashed, raised, last = (outcome for _, outcome in pool.run(calls, 1))
-    assert first == second != last and not last.failure
-    assert "crashed, with status -6" in crashed.failure
-    assert "FileNotFoundError" in raised.failure
-    pool.close()
-
-    calls = [("sleep", 600)] * 2
-    hung = [
-        outcome.failure for _, outcome in Pool("time", time.monotonic() + 600, 0.5).run(calls, 2)
-    ]
-    assert hung == ["it hung for 0.5 s"] * 2
-    assert list(Pool("time", time.monotonic() + 0.5, 600).run(calls, 2)) == []
 
 
 def test_what_is_wrong_is_not_timed_and_another_set_up_starts_afresh(tmp_path):

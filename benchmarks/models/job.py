@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.models.networks import CLASSES, WITH_KINKS
+from benchmarks.models.networks import CLASSES, WITH_KINKS, input_shape
 
 RATE = 1e-4  # of the gradient descent in a training step
+# In int8, a convolution's input is rounded to these steps, and its weights come in steps of their
+# deviation over this many.
+INPUT_STEP, WEIGHT_STEPS = 1 / 16, 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,18 +19,23 @@ class Job:
     network: str
     batch: int
     side: int
-    dtype: str  # of the activations; parameters are float32
+    dtype: (
+        str  # of the activations, with float32 parameters; or int8, of each convolution's operands
+    )
     training: bool
     smooth: bool = False  # SiLU stands in for ReLU, and the mean for the maximum
+    layout: str = "channels_last"  # of the JAX contenders
+
+    @property
+    def float_dtype(self) -> str:
+        return "float32" if self.dtype == "int8" else self.dtype
 
     @property
     def differentiates_kinks(self) -> bool:
         return self.training and not self.smooth and self.network in WITH_KINKS
 
     def images(self) -> np.ndarray:
-        """A side of 224 stands for about a second of sound. A U-Net's is a multiple of 16."""
-        side = self.side // 16 * 16 if self.network == "unet" else self.side
-        own = (72 * side, 1) if self.network == "speech" else (side, side, 3)
+        own = input_shape(self.network, self.side)
         return np.random.default_rng(0).standard_normal((self.batch, *own), np.float32)
 
     def labels(self) -> np.ndarray:

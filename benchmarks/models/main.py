@@ -2,29 +2,32 @@
 
 import argparse
 import dataclasses
+import functools
 import importlib.util
 import itertools
-import statistics
 import sys
+import tempfile
 from pathlib import Path
 
-from benchmarks import workers
+from benchmarks import commits, harness, workers
 from benchmarks.main import positive
-from benchmarks.models import report
+from benchmarks.models import cores, profile, report
 from benchmarks.models.job import Job
 from benchmarks.models.networks import NETWORKS
 from benchmarks.workers import Worker
 
 PASSES = ("inference", "training")
+LAYOUTS = ("channels_last", "channels_first")
 # Rounding grows through a deep network, so an error may also be a few times that of plain JAX.
-TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}
+TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2, "int8": 5e-2}
 TIMES_PLAIN_ERROR = 3
 PEER_SLACK = 4  # Other frameworks round more than that, and are still the peers to beat.
 # A value within rounding of a kink of ReLU gets either slope. In plain JAX too, that moves the
 # gradients by up to 8%. So they are also checked, with no such allowance, on a twin with SiLU.
 TOLERANCE_AT_KINKS = 0.1
 ONLY_INFER, ONLY_TRAIN = ("constant", "openvino"), ("inside",)
-ROUNDS, MAX_REPEATED_SECONDS = 5, 5
+ONLY_FLOATS = ("torch", "compiled")
+ROUNDS = 5
 
 Contenders = dict[str, tuple[Worker, str]]  # a worker, and the name that it knows the step by
 
@@ -35,11 +38,15 @@ def make_parser() -> argparse.ArgumentParser:
     add("--networks", nargs="+", type=str.lower, choices=NETWORKS, default=[*NETWORKS])
     add("--torch", action="store_true", help="add eager PyTorch, channels-last")
     add("--compile", action="store_true", help="add that, and torch.compile with frozen weights")
-    add("--openvino", action="store_true", help="add OpenVINO in float32, for inference on a CPU")
+    add("--openvino", action="store_true", help="add OpenVINO, for inference on a CPU")
     add("--batch", nargs="+", type=positive, help="default: 1 and 8 on a CPU, else 128")
     add("--side", type=positive, default=224, help="of an image, from 32 (default: 224)")
     add("--dtype", type=str.lower, choices=TOLERANCES, help="default: bfloat16, but on a CPU")
-    add("--passes", nargs="+", type=str.lower, choices=PASSES, default=PASSES)
+    add("--layout", type=str.lower, choices=LAYOUTS, default=LAYOUTS[0], help="of JAX's arrays")
+    add("--against", metavar="COMMIT", help="add that commit of jkernels, which it builds")
+    add("--profile", action="store_true", help="list each step's time by kernel, on a CPU")
+    add("--threads", nargs="+", type=positive, default=[], help="speed-ups over one CPU thread")
+    add("--passes", nargs="+", type=str.lower, choices=PASSES, help="default: both")
     add("--seconds", type=float, default=0.5, help="for each timing (default: 0.5)")
     add("--output", type=Path, default=Path("benchmarks/results"), help="folder for JSON and chart")
     return parser
@@ -52,7 +59,9 @@ def prepare(job: Job, contenders: Contenders) -> tuple[dict[str, list[float]], d
     reference = in_jax("reference", job, parameters)
     errors, peaks = {}, {}
     for name, (worker, key) in contenders.items():
-        outcome = worker("prepare", key, job, parameters)
+        call = functools.partial(worker, "prepare", key, job, parameters)
+        if not (outcome := harness.attempt(job.network, name, call, name not in report.PEERS)):
+            continue
         errors[name] = outcome.errors(reference)
         if outcome.peak_bytes:
             peaks[name] = outcome.peak_bytes
@@ -71,19 +80,41 @@ def prepare(job: Job, contenders: Contenders) -> tuple[dict[str, list[float]], d
 
 
 def measure(job: Job, contenders: Contenders, budget: float) -> report.Row:
-    idle = ONLY_INFER if job.training else ONLY_TRAIN
+    idle = (ONLY_INFER if job.training else ONLY_TRAIN) + ONLY_FLOATS * (job.dtype == "int8")
     contenders = {name: own for name, own in contenders.items() if name not in idle}
     if job.differentiates_kinks:
         in_jax = {name: own for name, own in contenders.items() if name not in report.PEERS}
         prepare(dataclasses.replace(job, smooth=True), in_jax)
     errors, peaks = prepare(job, contenders)
-    times: dict[str, list[float]] = {name: [] for name in errors}
-    for _, (name, own) in itertools.product(range(ROUNDS), times.items()):
-        if not own or own[0] < MAX_REPEATED_SECONDS:
-            worker, key = contenders[name]
-            own.append(worker("seconds", key, budget))
-    seconds = {name: statistics.median(own) for name, own in times.items()}
+    timed = {
+        n: functools.partial(contenders[n][0], "seconds", contenders[n][1], budget) for n in errors
+    }
+    seconds = harness.race(job.network, timed, errors.keys() - report.PEERS, ROUNDS)
     return report.Row(job.network, job.batch, PASSES[job.training], seconds, peaks, errors)
+
+
+def scalings(job: Job, counts: list[int], budget: float) -> list[cores.Scaling]:
+    """Simulated for each count. Where there are so many cores, it is measured too."""
+    real = sorted({1, *(count for count in counts if count <= len(cores.available()))})
+    own = {count: Worker("models.cores") for count in real}
+    wake, parameters, found = own[1]("wake_seconds"), None, []
+    for count in real:
+        own[count]("confine", count)
+        own[count] = own[count].using("models.with_jax")
+        parameters = parameters or own[count]("draw", job)
+        own[count]("prepare", "jkernels", job, parameters)
+    for count in counts:
+        found.append(own[1]("simulated", "jkernels", count, wake))
+        if count in own:
+            timed = {
+                str(n): functools.partial(own[n], "seconds", "jkernels", budget) for n in (1, count)
+            }
+            seconds = harness.race(job.network, timed, timed, ROUNDS)
+            speedup = seconds["1"] / seconds[str(count)]
+            found.append(found[-1]._replace(is_simulated=False, speedup=speedup))
+    for worker in own.values():
+        worker.pool.close()
+    return found
 
 
 def main() -> None:
@@ -93,13 +124,27 @@ def main() -> None:
         parser.error("--side must be at least 32")
     if options.openvino and not all(map(importlib.util.find_spec, ("openvino", "torch"))):
         parser.error("--openvino needs: pip install torch && pip install --no-deps openvino")
+    options.passes = options.passes or PASSES[: 1 if options.dtype == "int8" else 2]
+    if options.dtype == "int8" and "training" in options.passes:
+        parser.error("int8 is for inference")
     options.torch |= options.compile
     options.output.mkdir(parents=True, exist_ok=True)
     in_jax, in_torch, setup = workers.start(parser, options)
     on_cpu = setup["platform"] == "cpu"
-    setup["side"] = options.side
+    if not on_cpu and (options.profile or options.threads):
+        parser.error("--profile and --threads are for a CPU; set JAX_PLATFORMS=cpu")
+    setup |= {"side": options.side, "layout": options.layout}
     in_jax, in_torch = in_jax.using("models.with_jax"), in_torch.using("models.with_torch")
     contenders = {name: (in_jax, name) for name in ("jkernels", "constant", "inside", "jax")}
+    if options.against:
+        folder = tempfile.TemporaryDirectory()
+        try:
+            setup["against"] = commits.build(options.against, Path(folder.name))
+        except ValueError as error:
+            parser.error(str(error))
+        other = Worker("commits")
+        other("use", folder.name)
+        contenders["against"] = other.using("models.with_jax"), "jkernels"
     if options.torch:
         contenders["torch"] = in_torch, "cpu" if on_cpu else "cuda"
     if options.compile:
@@ -107,16 +152,24 @@ def main() -> None:
     if options.openvino:
         contenders["openvino"] = Worker("models.with_openvino"), "openvino"
         setup |= contenders["openvino"][0]("describe")
-    print(", ".join(f"{key}: {value}" for key, value in setup.items()))
+    harness.announce(setup)
     print("Each result is checked against a wider type before it is timed.\n")
     print(report.heading([*contenders]), flush=True)
 
     rows, batches = [], options.batch or ([1, 8] if on_cpu else [128])
     for network, step, batch in itertools.product(options.networks, options.passes, batches):
         job = Job(network, batch, options.side, setup["dtype"], step == "training")
+        job = dataclasses.replace(job, layout=options.layout)
         rows.append(measure(job, contenders, options.seconds))
         print(report.line(rows[-1], [*contenders]), flush=True)
-        report.write_json(options.output / "models.json", setup, rows)
+        if options.profile:
+            rows[-1] = rows[-1]._replace(profile=in_jax("seconds_by_kernel", "jkernels"))
+            print(profile.table(rows[-1].profile), flush=True)
+        if options.threads:
+            found = scalings(job, options.threads, options.seconds)
+            rows[-1] = rows[-1]._replace(scaling=found)
+            print(*found, sep="\n", flush=True)
+        harness.write(options.output / "models.json", setup, rows)
     print(report.summary(rows))
     report.write_chart(options.output / "models.png", setup, rows)
     print(f"\nVALID. Wrote models.json and models.png in {options.output}")

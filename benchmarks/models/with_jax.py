@@ -1,102 +1,30 @@
-"""The networks in plain JAX, with the arithmetic of Flax's layers, and through `accelerate`."""
+"""The networks' steps in plain JAX, and through `accelerate`."""
 
+import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 import jkernels as jk
+from benchmarks.models import cores, profile
+from benchmarks.models.jax_layers import Layers
 from benchmarks.models.job import RATE, Job, Outcome
 from benchmarks.models.networks import NETWORKS
-from jkernels._core import activations
 from jkernels._tune.timing import median_seconds
 
 
-class Layers:
-    """Channels-last. `take(shape, mean, deviation)` gives the next parameter."""
-
-    def __init__(self, take: Callable[..., jax.Array], job: Job) -> None:
-        self.take, self.job = take, job
-
-    def conv(
-        self, x: Any, outputs: int, taps: int, stride: int, padding: int, groups: int, bias: bool
-    ) -> Any:
-        inputs, space = x.shape[-1] // groups, "HW"[: x.ndim - 2]
-        kernel = (taps,) * len(space)
-        w = self.take((*kernel, inputs, outputs), 0, (math.prod(kernel) * inputs) ** -0.5)
-        y = lax.conv_general_dilated(
-            x,
-            w.astype(x.dtype),
-            [stride] * len(space),
-            [(padding, padding)] * len(space),
-            dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
-            feature_group_count=groups,
-        )
-        return self._biased(y) if bias else y
-
-    def upsample(self, x: Any, outputs: int) -> Any:
-        w = self.take((2, 2, outputs, x.shape[-1]), 0, x.shape[-1] ** -0.5).astype(x.dtype)
-        return self._biased(lax.conv_transpose(x, w, (2, 2), "VALID", transpose_kernel=True))
-
-    def dense(self, x: Any, outputs: int) -> Any:
-        w = self.take((x.shape[-1], outputs), 0, x.shape[-1] ** -0.5)
-        return self._biased(x @ w.astype(x.dtype))
-
-    def batch_norm(self, x: Any) -> Any:
-        stored = self.take(x.shape[-1:], 0, 0.1), self.take(x.shape[-1:], 1, 0.1)
-        return self._normalised(x, *(_moments(x, (0, 1, 2)) if self.job.training else stored))
-
-    def layer_norm(self, x: Any) -> Any:
-        return self._normalised(x, *(moment[..., None] for moment in _moments(x, (-1,))))
-
-    def scale(self, x: Any) -> Any:
-        return x * self.take(x.shape[-1:], 0.3, 0.1).astype(x.dtype)
-
-    def group_norm(self, x: Any, groups: int) -> Any:
-        moments = _moments(x.reshape(*x.shape[:-1], groups, -1), (*range(1, x.ndim - 1), -1))
-        repeated = (jnp.repeat(moment, x.shape[-1] // groups, -1) for moment in moments)
-        return self._normalised(x, *(jnp.expand_dims(m, range(1, x.ndim - 1)) for m in repeated))
-
-    def activate(self, x: Any, name: str) -> Any:
-        return activations.plain("silu" if self.job.smooth and "relu" in name else name)(x)
-
-    def max_pool(self, x: Any, taps: int, padding: int) -> Any:
-        window = (1, taps, taps, 1), (1, 2, 2, 1), [(0, 0), *[(padding, padding)] * 2, (0, 0)]
-        if self.job.smooth:
-            return lax.reduce_window(x, 0.0, lax.add, *window) / taps**2
-        return lax.reduce_window(x, -jnp.inf, lax.max, *window)
-
-    def pool(self, x: Any) -> Any:
-        return x.mean((1, 2), keepdims=True)
-
-    def concatenate(self, a: Any, b: Any) -> Any:
-        return jnp.concatenate([a, b], -1)
-
-    def _biased(self, y: Any) -> Any:
-        return y + self.take(y.shape[-1:], 0, 0.1).astype(y.dtype)
-
-    def _normalised(self, x: Any, mean: Any, variance: Any) -> Any:
-        scale, bias = self.take(x.shape[-1:], 1, 0.1), self.take(x.shape[-1:], 0, 0.1)
-        return ((x - mean) * (lax.rsqrt(variance + 1e-5) * scale) + bias).astype(x.dtype)
-
-
-def _moments(x: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:
-    x = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-    mean = x.mean(axes)
-    return mean, jnp.maximum(0, jnp.square(x).mean(axes) - jnp.square(mean))
-
-
 def draw(job: Job) -> list[np.ndarray]:
-    """Seeded parameters."""
+    """Seeded parameters, channels-last."""
+    job = dataclasses.replace(job, layout="channels_last")
     random, found = np.random.default_rng(1), []
 
-    def take(shape: tuple[int, ...], mean: float, deviation: float) -> Any:
-        found.append(random.normal(mean, deviation, shape).astype(np.float32))
+    def take(shape: tuple[int, ...], mean: float, deviation: float, dtype: Any = np.float32) -> Any:
+        values = random.normal(mean, deviation, shape)
+        found.append((values.round().clip(-127, 127) if dtype is np.int8 else values).astype(dtype))
         return found[-1]
 
     jax.eval_shape(lambda x: NETWORKS[job.network](Layers(take, job), x), job.images())
@@ -108,8 +36,8 @@ def function(job: Job, accelerated: bool) -> Callable[..., Any]:
 
     def logits(parameters: list[jax.Array], x: jax.Array) -> jax.Array:
         remaining = iter(parameters)
-        y = NETWORKS[job.network](Layers(lambda *_: next(remaining), job), x)
-        return y.reshape(len(y), -1, y.shape[-1]).astype(parameters[0].dtype)
+        layers = Layers(lambda *_: next(remaining), job)
+        return layers.logits(NETWORKS[job.network](layers, x)).astype(parameters[-1].dtype)
 
     model = jk.accelerate(logits) if accelerated else logits
 
@@ -125,23 +53,32 @@ def function(job: Job, accelerated: bool) -> Callable[..., Any]:
 
 def reference(job: Job, parameters: list[np.ndarray]) -> Outcome:
     """The plain network, in the next wider type."""
-    dtype = "float64" if job.dtype == "float32" else "float32"
+    job = dataclasses.replace(job, layout="channels_last")
+    dtype = "float64" if job.float_dtype == "float32" else "float32"
     with jax.enable_x64(dtype == "float64"), jax.default_matmul_precision("highest"):
         arrays = jax.tree.map(lambda a: jnp.asarray(a, dtype), (parameters, job.images()))
         return Outcome(*jax.device_get(jax.jit(function(job, False))(*arrays, job.labels())))
 
 
-_prepared: dict[str, Callable[[float], float]] = {}
+_prepared: dict[str, tuple[Callable[[], Any], Any]] = {}  # what runs a step, and its program
 
 
 def prepare(name: str, job: Job, parameters: list[np.ndarray]) -> Outcome:
     """Compiles the step that `seconds` times."""
+    axes, images = ((-1, -2), (0, 1)), job.images()
+
+    def arranged(arrays: list[Any], axes: tuple) -> list[Any]:
+        is_first = job.layout == "channels_first"
+        return [np.moveaxis(a, *axes).copy() if is_first and a.ndim > 1 else a for a in arrays]
+
+    parameters = arranged(parameters, axes)
+    images = np.moveaxis(images, -1, 1) if job.layout == "channels_first" else images
     run = function(job, accelerated=name in ("jkernels", "constant"))
     run = jk.accelerate(run) if name == "inside" else run
     state = constants = jax.device_put(parameters)
     if name == "constant":
         state, run = [], lambda _, *batch, run=run: run(constants, *batch)
-    batch = jnp.asarray(job.images(), job.dtype), jnp.asarray(job.labels())
+    batch = jnp.asarray(images, job.float_dtype), jnp.asarray(job.labels())
 
     # The rate is an argument, so that the timed program itself can show its gradients.
     @functools.partial(jax.jit, donate_argnums=0)
@@ -164,12 +101,21 @@ def prepare(name: str, job: Job, parameters: list[np.ndarray]) -> Outcome:
         y, state[:] = step(state, rate, *batch)
         return y, state
 
-    _prepared[name] = lambda budget: median_seconds(lambda: jax.block_until_ready(once()), budget)
+    _prepared[name] = lambda: jax.block_until_ready(once()), step
     use: Any = step.memory_analysis()
     held = use.argument_size_in_bytes + use.output_size_in_bytes - use.alias_size_in_bytes
     held += sum(array.nbytes for array in parameters) if name == "constant" else 0
-    return Outcome(y, gradients, held + use.temp_size_in_bytes)
+    return Outcome(y, arranged(gradients, axes[::-1]), held + use.temp_size_in_bytes)
 
 
 def seconds(name: str, budget: float) -> float:
-    return _prepared[name](budget)
+    return median_seconds(_prepared[name][0], budget)
+
+
+def seconds_by_kernel(name: str) -> dict[str, float]:
+    run, step = _prepared[name]
+    return profile.seconds_by_name(run, step.as_text())
+
+
+def simulated(name: str, threads: int, wake: float) -> cores.Scaling:
+    return cores.simulated(_prepared[name][0], threads, wake)

@@ -1,4 +1,4 @@
-"""The networks in OpenVINO, converted from PyTorch's, in float32."""
+"""The networks in OpenVINO, converted from PyTorch's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,8 @@ def prepare(name: str, job: Job, parameters: list[np.ndarray]) -> Outcome:
     """Compiles the step that `seconds` times."""
     x, network = with_torch.images(job).contiguous(), with_torch.Network(job, parameters)
     model = openvino.convert_model(network, example_input=x, input=[list(x.shape)])
-    hints = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    precision = "bf16" if job.dtype == "bfloat16" else "f32"
+    hints = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
     request = openvino.compile_model(model, "CPU", hints).create_infer_request()
     request.set_input_tensor(openvino.Tensor(x.numpy()))
     _prepared[name] = lambda: request.infer(share_outputs=True)

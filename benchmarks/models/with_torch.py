@@ -1,14 +1,15 @@
 """The networks in PyTorch, channels-last, with the calls that torchvision's models make."""
 
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn import functional
 
-from benchmarks.models.job import RATE, Job, Outcome
+from benchmarks.models.job import INPUT_STEP, RATE, WEIGHT_STEPS, Job, Outcome
 from benchmarks.models.networks import NETWORKS
 from jkernels._tune.timing import median_seconds
 
@@ -19,20 +20,30 @@ _ACTIVATIONS = {
     "gelu": functools.partial(functional.gelu, approximate="tanh"),
     "gelu_exact": functional.gelu,
     "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
 }
 
 
 class Layers:
-    def __init__(self, parameters: Iterator[Any], training: bool) -> None:
-        self.parameters, self.training = parameters, training
+    def __init__(self, parameters: list[Any], job: Job) -> None:
+        self.parameters, self.job, self.training, self.taken = parameters, job, job.training, 0
 
     def take(self) -> Any:
-        return next(self.parameters)
+        self.taken += 1
+        return self.parameters[self.taken - 1]
 
     def conv(
         self, x: Any, outputs: int, taps: int, stride: int, padding: int, groups: int, bias: bool
     ) -> Any:
         w, function = self.take(), functional.conv1d if x.ndim == 3 else functional.conv2d
+        if self.job.dtype == "int8":  # OpenVINO turns these into its int8 kernels.
+            step = math.prod(w.shape[1:]) ** -0.5 / WEIGHT_STEPS
+            steps, zeros = (
+                torch.full([outputs], float(step)),
+                torch.zeros(outputs, dtype=torch.int32),
+            )
+            x = torch.fake_quantize_per_tensor_affine(x, INPUT_STEP, 0, -128, 127)
+            w = torch.fake_quantize_per_channel_affine(w * float(step), steps, zeros, 0, -127, 127)
         return function(x, w, self.take() if bias else None, stride, padding, 1, groups)
 
     def upsample(self, x: Any, outputs: int) -> Any:
@@ -59,25 +70,52 @@ class Layers:
     def activate(self, x: Any, name: str) -> Any:
         return _ACTIVATIONS[name](x)
 
-    def max_pool(self, x: Any, taps: int, padding: int) -> Any:
-        return functional.max_pool2d(x, taps, 2, padding)
+    def max_pool(self, x: Any, taps: int, padding: int, stride: int = 2) -> Any:
+        return functional.max_pool2d(x, taps, stride, padding)
+
+    def average_pool(self, x: Any) -> Any:
+        return functional.avg_pool2d(x, 2)
 
     def pool(self, x: Any) -> Any:
         return functional.adaptive_avg_pool2d(x, 1)
 
-    def concatenate(self, a: Any, b: Any) -> Any:
-        return torch.cat([a, b], 1)
+    def concatenate(self, *parts: Any) -> Any:
+        return torch.cat(parts, 1)
+
+    def split(self, x: Any, count: int) -> Any:
+        return x.chunk(count, 1)
+
+    def reflect(self, x: Any, padding: int) -> Any:
+        return functional.pad(x, [padding] * 4, "reflect")
+
+    def resize(self, x: Any, method: str) -> Any:
+        return functional.interpolate(x, scale_factor=2, mode=method)
+
+    def add_positions(self, x: Any) -> Any:
+        return x + self.take().to(x.dtype)
+
+    def attend(self, q: Any, k: Any, v: Any, heads: int) -> Any:
+        tokens = (a.movedim(1, -1).flatten(1, -2).unflatten(-1, (heads, -1)) for a in (q, k, v))
+        y = functional.scaled_dot_product_attention(*(a.transpose(1, 2) for a in tokens))
+        return y.transpose(1, 2).reshape(q.movedim(1, -1).shape).movedim(-1, 1)
+
+    def recur(self, cell: Callable[[Any, Any], Any], x: Any, steps: int, width: int) -> Any:
+        state, first = x.new_zeros(x.shape[0], width, 1, 1), self.taken
+        for frame in x.chunk(steps, 1):
+            self.taken = first
+            state = cell(state, frame.contiguous(memory_format=torch.channels_last))
+        return state
 
 
 class Network(torch.nn.Module):
     def __init__(self, job: Job, parameters: list[np.ndarray]) -> None:
         super().__init__()
-        self.network, self.training = NETWORKS[job.network], job.training
+        self.network, self.job = NETWORKS[job.network], job
         own = (np.moveaxis(a, (-1, -2), (0, 1)) if a.ndim > 1 else a for a in parameters)
         self.state = torch.nn.ParameterList(map(_tensor, own)).requires_grad_(job.training)
 
     def forward(self, x: Any) -> Any:
-        y = self.network(Layers(iter(list(self.state)), self.training), x)
+        y = self.network(Layers(list(self.state), self.job), x)
         return y.movedim(1, -1).flatten(1, -2).float()
 
 
@@ -87,7 +125,7 @@ def images(job: Job) -> Any:
 
 def _tensor(array: np.ndarray) -> Any:
     layout = torch.channels_last if array.ndim == 4 else torch.contiguous_format
-    return torch.from_numpy(array).clone(memory_format=layout)
+    return torch.from_numpy(array).float().clone(memory_format=layout)
 
 
 _prepared: dict[str, Callable[[], Any]] = {}

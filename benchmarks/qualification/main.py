@@ -13,17 +13,27 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from benchmarks import workers
+from benchmarks import harness, processes, workers
 from benchmarks.main import positive
+from benchmarks.processes import Pool
 from benchmarks.qualification import items
 from benchmarks.qualification.items import DEFAULT, Item
-from benchmarks.qualification.processes import Outcome, Pool
 from benchmarks.sweep import cases
 from benchmarks.sweep.report import LEVEL
 
 WRONG, UNFINISHED = 1, 3  # exit statuses
+IN_JAX, IN_TORCH = "benchmarks.qualification.with_jax", "benchmarks.with_torch"
+
+
+class Outcome(NamedTuple):
+    value: Any = None
+    failure: str | None = None
+
+    @classmethod
+    def of(cls, found: processes.Outcome) -> "Outcome":
+        return cls(found.value, harness.one_line(found.error) if found.error else None)
 
 
 class Results:
@@ -111,13 +121,14 @@ def main() -> None:
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", compiled.name)
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     limits = time.monotonic() + 60 * options.minutes, options.hang
-    in_jax = Pool("benchmarks.qualification.with_jax", *limits)
-    in_torch = Pool("benchmarks.with_torch", *limits)
+    # After a fault, a card refuses that process any more work.
+    in_jax, in_torch = Pool(*limits, fatal=Exception), Pool(*limits, fatal=Exception)
     with compiled, contextlib.closing(in_jax), contextlib.closing(in_torch):
-        setup, failure = in_jax.one("describe") or Outcome(failure="the time ran out")
+        found = in_jax.one(IN_JAX, "describe")
+        setup, failure = Outcome.of(found) if found else Outcome(failure="the time ran out")
         if failure:
             parser.error(f"JAX did not start: {failure}")
-        print(", ".join(f"{key}: {value}" for key, value in setup.items()))
+        harness.announce(setup)
         has_torch = options.torch and setup["platform"] != "tpu"
         if has_torch and not (has_torch := bool(importlib.util.find_spec("torch"))):
             print("PyTorch is not installed, so it is left out.")
@@ -149,8 +160,8 @@ def main() -> None:
 
 
 def _check(due: list[Item], results: Results, in_jax: Pool, jobs: int) -> None:
-    for (_, item), outcome in in_jax.run([("check", item) for item in due], jobs):
-        results.add(item, outcome)
+    for (*_, item), found in in_jax.run([(IN_JAX, "check", item) for item in due], jobs):
+        results.add(item, Outcome.of(found))
     in_jax.close(keep=1)
 
 
@@ -158,14 +169,14 @@ def _time(
     due: list[Item], results: Results, options: Any, in_jax: Pool, in_torch: Pool | None
 ) -> None:
     device = "cpu" if results.setup["platform"] == "cpu" else "cuda"
-    for (_, item, _), (value, failure) in in_jax.run(
-        [("time", i, options.seconds) for i in due], 1
-    ):
+    calls = [(IN_JAX, "time", item, options.seconds) for item in due]
+    for (*_, item, _), found in in_jax.run(calls, 1):
+        value, failure = Outcome.of(found)
         seconds, work = value or (None, None)
         if in_torch and seconds and work:
-            if not (peer := in_torch.one("measure", device, work, options.seconds)):
+            if not (peer := in_torch.one(IN_TORCH, "measure", device, work, options.seconds)):
                 return
-            if peer.failure:
-                print(f"Leaving out torch: {peer.failure}", file=sys.stderr)
+            if peer.error:
+                print(f"Leaving out torch: {peer.error}", file=sys.stderr)
             seconds |= {"torch": peer.value} if peer.value else {}
         results.add(item, Outcome(seconds, failure))

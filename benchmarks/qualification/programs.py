@@ -10,7 +10,7 @@ import numpy as np
 import jkernels as jk
 from benchmarks import with_jax
 from benchmarks.check import Work
-from benchmarks.models import with_jax as models
+from benchmarks.models.jax_layers import Layers
 from benchmarks.models.job import Job, Outcome
 from benchmarks.models.networks import inverted_residuals
 from benchmarks.qualification.items import Item
@@ -73,7 +73,7 @@ def _network(case: str) -> Program:
         return parameters[-1]
 
     def logits(take: Callable[..., Any], x: jax.Array) -> jax.Array:
-        return inverted_residuals(STAGES, "silu", False, models.Layers(take, job), x)
+        return inverted_residuals(STAGES, "silu", False, Layers(take, job), x)
 
     def step(parameters: list[jax.Array], x: jax.Array) -> tuple[Any, Any]:
         def loss(parameters: list[jax.Array]) -> tuple[jax.Array, jax.Array]:

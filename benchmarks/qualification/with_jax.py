@@ -1,14 +1,15 @@
 """An item's check and its times. They share compiled programs through JAX's persistent cache."""
 
+import functools
 import hashlib
-import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 
 import jkernels as jk
-from benchmarks import with_jax
+from benchmarks import harness, with_jax
 from benchmarks.check import Work
 from benchmarks.qualification import programs
 from benchmarks.qualification.items import DEFAULT, Item
@@ -41,14 +42,14 @@ def time(item: Item, budget: float) -> tuple[dict[str, float], Work | None]:
     """Only one process runs this, so XLA has the card to itself while it tunes the baseline."""
     with jax.enable_x64("float64" in item.case):
         program: Any = _program(item)
-        runs, args = {"jkernels": program.ours, "lax": program.lax}, program.args
-        try:
-            program.check(program.lax(*args))
-        except (ArithmeticError, jax.errors.JaxRuntimeError) as error:
-            print(f"Leaving out lax: {error}", file=sys.stderr)
-            del runs["lax"]
-        rounds = [{n: with_jax.seconds(f, args, budget) for n, f in runs.items()} for _ in range(3)]
-    return {name: min(own[name] for own in rounds) for name in runs}, program.work
+
+        def contender(run: Callable[..., Any]) -> float:
+            program.check(run(*program.args))
+            return with_jax.seconds(run, program.args, budget)
+
+        runs = {"jkernels": program.ours, "lax": program.lax}
+        contenders = {name: functools.partial(contender, run) for name, run in runs.items()}
+        return harness.race(item.case, contenders), program.work
 
 
 def _program(item: Item) -> programs.Program | None:

@@ -1,13 +1,12 @@
 """Times seeded random layers on a CPU, beside lax and PyTorch and on every candidate kernel."""
 
 import argparse
-import json
-import sys
+import functools
 from pathlib import Path
 
 import jax
 
-from benchmarks import check, workers
+from benchmarks import check, harness, workers
 from benchmarks.main import positive
 from benchmarks.sweep import cases, report
 
@@ -42,7 +41,7 @@ def main() -> None:
         parser.error("the sweep times a CPU; set JAX_PLATFORMS=cpu")
     del setup["dtype"]
     options.output.mkdir(parents=True, exist_ok=True)
-    print(", ".join(f"{key}: {value}" for key, value in setup.items()))
+    harness.announce(setup)
     print(f"The ratios are speed-ups, and the default's time over the best.\n\n{report.HEADING}")
 
     rows, measure = [], in_jax.using("sweep.with_jax")
@@ -51,18 +50,13 @@ def main() -> None:
             whole = check.Work.of(case.layer, "training", case.dtype)
         for step, names in (("forward", ["y"]), ("backward", ["dx", "dw"])):
             work = whole._replace(step=step, expected={n: whole.expected[n] for n in names})
-            try:
-                seconds, calls = measure("measure", work, case.layout, options.seconds)
-            except ArithmeticError as error:
-                sys.exit(f"INVALID: {case}, {step}: {error}")
-            try:
-                if options.torch and (own := in_torch("measure", "cpu", work, options.seconds)):
-                    seconds["torch"] = own
-            except (ArithmeticError, RuntimeError) as error:
-                print(f"Leaving out torch: {str(error).splitlines()[0]}", file=sys.stderr)
+            title = f"{case}, {step}"
+            ours = functools.partial(measure, "measure", work, case.layout, options.seconds)
+            seconds, calls = harness.attempt(title, "jkernels", ours, is_ours=True)
+            if options.torch:
+                peer = functools.partial(in_torch, "measure", "cpu", work, options.seconds)
+                seconds |= harness.race(title, {"torch": peer}, rounds=1)
             rows.append(report.Row(str(case), step, seconds, calls))
             print(rows[-1], flush=True)
-        records = [row._asdict() | {"calls": [c._asdict() for c in row.calls]} for row in rows]
-        text = json.dumps({"version": 1, **setup, "rows": records}, indent=1)
-        (options.output / "sweep.json").write_text(text + "\n")
+        harness.write(options.output / "sweep.json", setup, rows)
     print(f"\nVALID. {report.summary(rows)}\nWrote sweep.json in {options.output}")

@@ -1,13 +1,13 @@
 """One pass of a layer in plain JAX, through `accelerate`, and on each candidate kernel."""
 
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 import jkernels as jk
+from benchmarks import harness
 from benchmarks.check import Work
 from benchmarks.sweep.cases import Case, lax_products
 from benchmarks.sweep.report import Call
@@ -16,8 +16,6 @@ from jkernels._core.op import Problem
 from jkernels._rewrite.explain import entries
 from jkernels._tune.timing import median_seconds
 
-ROUNDS = 3
-HOPELESS = 3  # times the best, past which a contender is timed only once
 HOPELESS_PRODUCTS = 3e10  # With more, the gradients in lax take minutes.
 HOPELESS_NANOSECONDS = 1e9  # A kernel that is expected to take longer is not run.
 
@@ -92,14 +90,5 @@ def _compiled(function: Callable[..., Any], arrays: dict[str, Any]) -> Callable[
 
 
 def _race(runs: dict[str, Callable[[], Any]], budget: float) -> dict[str, float]:
-    """They take turns, and each keeps its best round, since noise only ever adds time."""
-    seconds = {}
-    for name, run in runs.items():
-        start = time.perf_counter()
-        run()
-        seconds[name] = time.perf_counter() - start
-    for _ in range(ROUNDS):
-        for name, run in runs.items():
-            if seconds[name] < HOPELESS * min(seconds.values()) + budget:
-                seconds[name] = min(seconds[name], median_seconds(run, budget))
-    return seconds
+    contenders = {name: functools.partial(median_seconds, r, budget) for name, r in runs.items()}
+    return harness.race("the sweep", contenders, ours=runs, slow=5 * budget)

@@ -3,10 +3,10 @@
 #include <string_view>
 
 #include "ffi/dispatch.h"
+#include "ffi/export.h"
+#include "ffi/simulation.h"
 #include "runtime/isa.h"
 #include "xla/ffi/api/ffi.h"
-
-#define JK_EXPORT extern "C" __attribute__((visibility("default")))
 
 #define JK_FIELD(Struct, name) xla::ffi::StructMember<decltype(jk::Struct::name)>(#name)
 
@@ -60,7 +60,9 @@ ffi::Error Handle(ffi::ThreadPool threads, const std::vector<Call>& calls,
   const auto parts_of = [&](const ffi::AnyBuffer& b) {
     return !calls[0].description.has_parts ? 1 : b.dimensions().size() ? b.dimensions()[0] : 0;
   };
-  const Pool pool = {threads.num_threads(), [&](auto work) { threads.Schedule(std::move(work)); }};
+  Pool pool = {threads.num_threads(), [&](auto work) { threads.Schedule(std::move(work)); }};
+  if (simulation.threads) pool.threads = simulation.threads, pool.simulation = &simulation;
+  const double start = pool.simulation ? Now() : 0;
   const auto find_isa = [&](const Problem& p) {
     return FindMicrokernels(calls[0].description.isa, p);
   };
@@ -77,6 +79,7 @@ ffi::Error Handle(ffi::ThreadPool threads, const std::vector<Call>& calls,
     fault = Assign(buffers, operands.size(), own);
     if (!fault) fault = CheckAndRun(own, find_isa, pool);
   }
+  if (pool.simulation) simulation.totals.in_calls += Now() - start;
   return fault ? ffi::Error::InvalidArgument(std::string("jkernels: ") + fault)
                : ffi::Error::Success();
 } catch (const std::bad_alloc&) {

@@ -11,12 +11,14 @@
 #include <vector>
 
 #include "runtime/problem.h"
+#include "runtime/simulation.h"
 
 namespace jk {
 
 struct Pool {
   Index threads;
   std::function<void(std::function<void()>)> schedule;
+  Simulation* simulation = nullptr;  // which then runs the loops instead
 };
 
 // A thread asks for the same share as before, since its cache holds that part of the last result.
@@ -32,6 +34,7 @@ void ParallelFor(const Pool& pool, Index workers, Index tasks, const Run& run) {
     for (Index task = 0; task < tasks; ++task) run(task, 0);
     return;
   }
+  if (pool.simulation) return pool.simulation->Loop(workers, tasks, std::cref(run));
   struct alignas(64) Share {
     std::atomic<Index> claimed{0};
     std::atomic<bool> has_owner{false};

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <optional>
 
 #include "runtime/tasks.h"
@@ -34,9 +35,12 @@ class Reusable {
 class Workspace {
  public:
   Reusable& Next() {
-    static thread_local std::deque<Reusable> kept;
+    static thread_local std::map<Index, std::deque<Reusable>> of_workers;
+    std::deque<Reusable>& kept = of_workers[simulated_worker];
     return used_++ < kept.size() ? kept[used_ - 1] : kept.emplace_back();
   }
+
+  Index simulated_worker = 0;  // Those all run on one thread, and each needs its own.
 
  private:
   std::size_t used_ = 0;
@@ -58,6 +62,7 @@ void RunWorkers(const Pool& pool, const Plan& plan) {
   std::atomic<bool> failed = false;
   ParallelFor(pool, all.size(), plan.tasks, [&](Index task, Index thread) {
     auto& [workspace, worker] = all[thread];
+    if (pool.simulation) workspace.simulated_worker = thread;
     try {
       if (!failed) (worker ? *worker : worker.emplace(plan, workspace)).Run(task);
     } catch (const std::bad_alloc&) {

@@ -47,20 +47,23 @@ class Library(NamedTuple):
         return next(iter(self.isas.values()))
 
 
-@functools.cache
-def load() -> Library:
+def path() -> str | None:
     # An editable install, and a checkout that shadows an install, keep the library in
     # site-packages rather than beside this file.
     installs = importlib.metadata.distributions(name="jkernels")
     paths = [str(Path(__file__).parents[3] / _FILE), *(str(d.locate_file(_FILE)) for d in installs)]
-    path = next((path for path in paths if Path(path).exists()), None)
-    if path is None:
+    return next((own for own in paths if Path(own).exists()), None)
+
+
+@functools.cache
+def load() -> Library:
+    if (found := path()) is None:
         return Library(
             missing="its library was not built. That needs a C++17 compiler, whose errors you "
             "can see by installing jkernels again with pip's --verbose --no-cache-dir"
         )
     try:
-        library = ctypes.CDLL(path)
+        library = ctypes.CDLL(found)
     except OSError as error:
         return Library(missing=f"its library could not be loaded ({error})")
     library.jkernels_jaxlib_version.restype = ctypes.c_char_p

@@ -1,0 +1,3 @@
+#pragma once
+
+#define JK_EXPORT extern "C" __attribute__((visibility("default")))
