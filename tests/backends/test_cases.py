@@ -3,9 +3,13 @@
 import functools
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
+import jkernels as jk
 from jkernels._backends import xla
+from jkernels._backends.xla import LAX
 from jkernels._backends.xla.fft import FFT
 from jkernels._backends.xla.slices import SLICES
 from tests.cases import (
@@ -119,3 +123,11 @@ def test_lax_on_an_accelerator_rounds_the_sums_and_then_y(dtype):
 def test_fourier_transforms_for_large_kernels_on_a_gpu(case):
     assert FFT in xla.methods(case.problem("cuda"))[1:]
     check_on(case, "cuda", fixed(FFT))
+
+
+@pytest.mark.host
+def test_lax_on_an_accelerator_does_not_round_a_float32_bias():
+    x, w = np.ones((1, 4, 4, 8), jnp.bfloat16), np.full((3, 3, 8, 8), 4, jnp.bfloat16)
+    bias = np.full(8, 0.5 - 288, np.float32)  # bfloat16 would make it -288.
+    y = on_kernels(jk.conv, "cuda", fixed(LAX))(x, w, bias)
+    np.testing.assert_array_equal(y, np.full((1, 2, 2, 8), 0.5))

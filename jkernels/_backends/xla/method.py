@@ -34,7 +34,9 @@ class Method(Kernel):
         if problem.is_empty:
             types = {n: problem.result_dtype(n) for n in problem.results if n != "dbias"}
             found = {name: jnp.zeros(problem.shape(name), dtype) for name, dtype in types.items()}
-            return found if op.is_backward else _finished(problem, found["y"], arrays)
+            if op.is_backward or not op.epilogue:
+                return found
+            return _finished(problem, found["y"].astype(sum_dtype(problem.dtype)), arrays)
         if problem.weight_batch > 1:
             return jax.vmap(functools.partial(one, problem))(**arrays)
         # With a leading axis of 1 in the epilogue, XLA's CPU backend may copy y.
@@ -44,7 +46,11 @@ class Method(Kernel):
     def _forward(self, problem: Problem, x: Array, w: Array, **others: Array) -> Arrays:
         epilogue = problem.op.epilogue
         packing = {name: array for name, array in others.items() if name not in epilogue.operands}
-        dtype = _working(problem, self.stays_narrow, w.dtype) if epilogue else problem.dtype
+        # A float32 bias or scale is not rounded to x's type.
+        stays_narrow = self.stays_narrow and all(
+            others[n].dtype == x.dtype for n in epilogue.operands
+        )
+        dtype = _working(problem, stays_narrow, w.dtype) if epilogue else problem.dtype
         return _finished(problem, self.correlate(problem, x, w, dtype=dtype, **packing), others)
 
     def _backward(self, problem: Problem, dy: Array, **others: Array) -> Arrays:
