@@ -1,6 +1,5 @@
 """What the benchmarks share: the race, the processes and the simulation of many cores."""
 
-import ctypes
 import time
 
 import jax
@@ -9,9 +8,8 @@ import pytest
 
 import jkernels as jk
 from benchmarks import commits, figures, harness
-from benchmarks.models.cores import Totals
+from benchmarks.models.cores import simulate
 from benchmarks.processes import Pool
-from jkernels._backends.cpu import library
 
 pytestmark = pytest.mark.host
 
@@ -57,8 +55,6 @@ def test_a_pool_survives_a_crash_an_error_and_a_hang():
 
 
 def test_simulated_threads_give_the_same_result_and_pay_for_waking():
-    simulate = ctypes.CDLL(library.path()).jkernels_simulate
-    simulate.argtypes, simulate.restype = (ctypes.c_int64, ctypes.c_double), Totals
     random = np.random.default_rng(0)
     x, w = (random.standard_normal(s, np.float32) for s in ((4, 32, 32, 64), (3, 3, 64, 64)))
     expected, totals = jax.device_get(jk.conv(x, w)), []

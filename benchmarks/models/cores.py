@@ -54,10 +54,15 @@ def wake_seconds() -> float:
     return measure()
 
 
+def simulate(threads: int, wake: float) -> Totals:
+    """Starts afresh with so many threads, or with 0 stops. Returns the totals until now."""
+    function = ctypes.CDLL(library.path()).jkernels_simulate
+    function.argtypes, function.restype = (ctypes.c_int64, ctypes.c_double), Totals
+    return function(threads, wake)
+
+
 def simulated(run: Callable[[], Any], threads: int, wake: float) -> Scaling:
     """The process must be confined to one core, so that XLA runs one operation at a time."""
-    simulate = ctypes.CDLL(library.path()).jkernels_simulate
-    simulate.argtypes, simulate.restype = (ctypes.c_int64, ctypes.c_double), Totals
 
     def once(threads: int) -> tuple[float, Totals]:
         simulate(threads, wake)
@@ -65,7 +70,8 @@ def simulated(run: Callable[[], Any], threads: int, wake: float) -> Scaling:
         simulate(threads, wake)
         start = time.perf_counter()
         run()
-        return time.perf_counter() - start, simulate(0, 0)
+        seconds = time.perf_counter() - start
+        return seconds, simulate(0, 0)
 
     rounds = []
     for _ in range(ROUNDS):
