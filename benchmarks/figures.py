@@ -9,24 +9,26 @@ import re
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
-from benchmarks import report as layers
+from benchmarks import main as layers
+from benchmarks import signals
 from benchmarks.headline import PATH
-from benchmarks.models import report
-from benchmarks.models.report import LOOKS, PEERS, Row
+from benchmarks.models.main import SUITE as MODELS
+from benchmarks.report import FASTEST, NAMES, Row, write_chart
+from benchmarks.sweep import summary
 
 ROOT = Path(__file__).parents[1]
 TIMES = "\N{MULTIPLICATION SIGN}"
 _PLACE = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def _runs(table: str) -> list[dict[str, Any]]:
+def _runs(table: str) -> list[Row]:
     return [run for run in json.loads(PATH.read_text())["runs"] if run["table"] == table]
 
 
 def _rows(table: str) -> list[Row]:
-    return [Row(**row) for run in _runs(table) for row in run["rows"]]
+    """Each with the facts about its run."""
+    return [run | row for run in _runs(table) for row in run["rows"]]
 
 
 def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -37,16 +39,12 @@ def _times(ratio: float) -> str:
     return f"{ratio:.{2 if ratio < 3 else 1}f}{TIMES}"
 
 
-def _fastest(row: Row) -> str:
-    return min((name for name in PEERS if name in row.seconds), key=row.seconds.__getitem__)
-
-
 def _cells(row: Row) -> list[str]:
     """Its time, the fastest peer, and its speed-ups."""
-    ratios, other = row.speedups(), "constant" if "constant" in row.seconds else "inside"
-    names = "jkernels/peer", f"{other}/peer", "jkernels/jax"
-    start = f"{row.seconds['jkernels'] * 1e3:.1f}", LOOKS[_fastest(row)][0]
-    return [*start, *(_times(ratios[name]) for name in names)]
+    ratios, other = MODELS.speedups(row), "constant" if "constant" in row["seconds"] else "inside"
+    shown = ratios[FASTEST], MODELS.speedups(row, other)[FASTEST], ratios["jax"]
+    milliseconds = f"{row['seconds']['jkernels'] * 1e3:.1f}"
+    return [milliseconds, NAMES[str(MODELS.fastest(row))], *map(_times, shown)]
 
 
 def _heading(other: str) -> list[str]:
@@ -55,69 +53,74 @@ def _heading(other: str) -> list[str]:
 
 def _networks(table: str, other: str) -> str:
     def line(row: Row) -> list[str]:
-        in_xla = sum(own for name, own in row.profile.items() if name.startswith("XLA "))
-        memory = row.peak_bytes["jkernels"] / row.peak_bytes["jax"]
-        shares = f"{in_xla / sum(row.profile.values()):.0%}", f"{memory:.2f}"
-        return [f"`{row.network}`", *_cells(row), *shares]
+        in_xla = sum(own for name, own in row["profile"].items() if name.startswith("XLA "))
+        share = f"{in_xla / sum(row['profile'].values()):.0%}"
+        return [f"`{row['network']}`", *_cells(row), share, MODELS.columns["memory/jax"](row)]
 
     heading = ["Network", *_heading(other), "Time in XLA", "Memory, of plain JAX's"]
     return _table(heading, map(line, _rows(table)))
 
 
 def _variants() -> str:
-    lines = (
-        [f"`{row['network']}`", run["layout"].replace("_", "-"), run["dtype"], *_cells(Row(**row))]
-        for run in _runs("variants")
-        for row in run["rows"]
-    )
-    return _table(["Network", "Layout", "Type", *_heading("with constant weights")], lines)
+    def line(row: Row) -> list[str]:
+        layout = row["layout"].replace("_", "-")
+        return [f"`{row['network']}`", str(row["batch"]), layout, row["dtype"], *_cells(row)]
+
+    heading = ["Network", "Batch", "Layout", "Type", *_heading("with constant weights")]
+    return _table(heading, map(line, _rows("variants")))
 
 
 def _cores() -> str:
     def line(row: Row) -> list[str]:
-        most = row.scaling[-1]
-        speedups = (_times(own["speedup"]) for own in row.scaling)
-        return [f"`{row.network}`", *speedups, f"{most['serial_share']:.0%}", f"{most['work']:.2f}"]
+        most = row["scaling"][-1]
+        shares = f"{most['serial_share']:.0%}", f"{most['work']:.2f}"
+        return [f"`{row['network']}`", *(_times(own["speedup"]) for own in row["scaling"]), *shares]
 
-    rows = _rows("cores")
-    kinds = {True: "simulated", False: "measured"}
-    counts = (f"{own['threads']} threads, {kinds[own['is_simulated']]}" for own in rows[0].scaling)
+    rows, kinds = _rows("cores"), {True: "simulated", False: "measured"}
+    counts = (f"{s['threads']} threads, {kinds[s['is_simulated']]}" for s in rows[0]["scaling"])
     return _table(["Network", *counts, "Serial share", "Work, of one thread's"], map(line, rows))
 
 
-def _layer_rows() -> list[layers.Row]:
-    return [layers.Row(**row) for run in _runs("layers") for row in run["rows"]]
-
-
 def _layers() -> str:
-    rows, names = _layer_rows(), {"torch": "PyTorch", "xnnpack": "XNNPACK"}
     lines = (
-        [
-            step,
-            names[peer],
-            _times(mean),
-            _times(min(r.speedup(peer) for r in rows if r.step == step)),
-        ]
-        for step, means in layers.means(rows).items()
-        for peer, mean in means.items()
-        if peer in names
+        [step, NAMES[peer], _times(statistics.geometric_mean(own)), _times(min(own))]
+        for step, ratios in layers.SUITE.ratios(_rows("layers")).items()
+        for peer, own in ratios.items()
+        if peer != FASTEST
     )
     return _table(["Pass", "Against", "Geometric mean", "Worst"], lines)
 
 
+def _sweep() -> str:
+    lines = (
+        [name, _times(mean), count + TIMES, f"{_times(worst)}: `{row['case']}`, {row['step']}"]
+        for name, mean, count, ((worst, row), *_) in summary.losses(_rows("sweep"))
+    )
+    return _table(["Against", "Geometric mean", "Passes", "Worst"], lines)
+
+
+def _signals() -> str:
+    def line(name: str) -> list[str]:
+        rows = [row for row in _rows("signals") if row["filter"] == name]
+        times = ", ".join(f"{row['seconds']['jkernels'] * 1e3:.2f}" for row in rows)
+        ratios = [*map(signals.SUITE.speedups, rows)]
+        cells = (", ".join(_times(own[p]) for own in ratios if p in own) for p in signals.PEERS)
+        return [name, TIMES.join(map(str, signals.FILTERS[name].x)), times, *cells]
+
+    heading = ["Filter", "Input", "ms", *(f"Against {NAMES[peer]}" for peer in signals.PEERS)]
+    return _table(heading, map(line, signals.FILTERS))
+
+
 def _summary() -> str:
-    def cell(rows: list[Row], name: str) -> str:
-        ratios = [row.speedups()[name] for row in rows]
+    def cell(ratios: list[float]) -> str:
         least, most = _times(min(ratios)), _times(max(ratios))
         return f"{_times(statistics.geometric_mean(ratios))} ({least} to {most})"
 
     def line(title: str, rows: list[Row], ours: str) -> list[str]:
-        losses = ", ".join(f"`{r.network}`" for r in rows if r.speedups()[f"{ours}/peer"] < 0.9)
-        ratios = (
-            cell(rows, "jkernels/jax") if ours == "jkernels" else "",
-            cell(rows, f"{ours}/peer"),
-        )
-        return [title, *ratios, losses or "None"]
+        (ratios,) = MODELS.ratios(rows, ours).values()
+        losses = (f"`{r['network']}`" for r in rows if MODELS.speedups(r, ours)[FASTEST] < 0.9)
+        against_jax = cell(ratios["jax"]) if ours == "jkernels" else ""
+        return [title, against_jax, cell(ratios[FASTEST]), ", ".join(losses) or "None"]
 
     inference, training = _rows("inference"), _rows("training")
     lines = [
@@ -125,9 +128,8 @@ def _summary() -> str:
         line("The same, with constant weights", inference, "constant"),
         line(f"Training, {len(training)} networks", training, "jkernels"),
     ]
-    return _table(
-        ["", "Against plain JAX", "Against the fastest peer", f"Under 0.9{TIMES} of it"], lines
-    )
+    heading = ["", "Against plain JAX", "Against the fastest peer", f"Under 0.9{TIMES} of it"]
+    return _table(heading, lines)
 
 
 def _machine() -> str:
@@ -144,6 +146,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "variants": _variants,
     "cores": _cores,
     "layers": _layers,
+    "sweep": _sweep,
+    "signals": _signals,
 }
 
 
@@ -161,8 +165,8 @@ def pages() -> dict[Path, str]:
 def main() -> None:
     for path, text in pages().items():
         path.write_text(text, encoding="utf-8")
-    report.write_chart(ROOT / "docs/models.png", _runs("inference")[0], _rows("inference"))
-    layers.write_chart(ROOT / "docs/cpu.png", _runs("layers")[0], _layer_rows())
+    write_chart(ROOT / "docs/models.png", MODELS, _runs("inference")[0], _rows("inference"))
+    write_chart(ROOT / "docs/cpu.png", layers.SUITE, _runs("layers")[0], _rows("layers"))
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""What every benchmark shares: its race, its statistic, and its file of results."""
+"""What every benchmark shares: its race, its statistic, and its way to resume."""
 
+import contextlib
 import json
 import statistics
 import sys
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,28 +52,26 @@ def one_line(error: BaseException) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())[:400]
 
 
-def geometric_means(pairs: Iterable[tuple[Any, float]]) -> dict[Any, float]:
-    """Of the ratios that have each key."""
-    found: dict[Any, list[float]] = {}
-    for key, ratio in pairs:
-        found.setdefault(key, []).append(ratio)
-    return {key: statistics.geometric_mean(ratios) for key, ratios in found.items()}
-
-
 def announce(setup: Mapping[str, Any]) -> None:
     print(", ".join(f"{key}: {value}" for key, value in setup.items()), flush=True)
 
 
-def write(path: Path, setup: Mapping[str, Any], rows: Iterable[Any], **more: Any) -> None:
-    """The rows are named tuples. A run that is stopped leaves the last whole file."""
+class Journal:
+    """A line of JSON for each item that is done, so that a second run can resume.
 
-    def plain(value: Any) -> Any:
-        value = value._asdict() if hasattr(value, "_asdict") else value
-        if isinstance(value, Mapping):
-            return {key: plain(own) for key, own in value.items()}
-        return [*map(plain, value)] if isinstance(value, list | tuple) else value
+    Lines from another set-up stay, and are ignored.
+    """
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    whole = {"version": 1, **setup, "rows": plain([*rows]), **more}
-    (partial := path.with_suffix(".part")).write_text(json.dumps(whole, indent=1) + "\n")
-    partial.replace(path)
+    def __init__(self, path: Path, setup: Mapping[str, Any]) -> None:
+        self.path, self.setup, self.records = path, setup, list[dict[str, Any]]()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for line in path.read_bytes().splitlines() if path.exists() else ():
+            with contextlib.suppress(ValueError, KeyError, TypeError):  # It was cut short.
+                own = json.loads(line)
+                if own["version"] == 1 and own["setup"] == setup:
+                    self.records.append(own)
+
+    def add(self, **fields: Any) -> None:
+        self.records.append({"version": 1, "setup": self.setup, **fields})
+        with self.path.open("a") as file:
+            file.write(f"\n{json.dumps(self.records[-1])}")

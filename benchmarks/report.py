@@ -1,5 +1,8 @@
-"""The layers' table and chart."""
+"""What every benchmark makes of its rows: a table, a file of results, a summary and a chart."""
 
+import json
+import statistics
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,73 +10,119 @@ from matplotlib.figure import Figure
 
 from benchmarks import harness
 
+# Fields of JSON. Each row has a "step", and the "seconds" of the contenders that were right.
+Row = dict[str, Any]
+
 FASTEST = "the fastest peer"
+OURS = ("jkernels", "constant", "inside")
+NAMES = {
+    "jax": "plain JAX",
+    "lax": "plain JAX",
+    "torch": "PyTorch",
+    "compiled": "torch.compile",
+    "openvino": "OpenVINO",
+    "xnnpack": "XNNPACK",
+    "scipy": "SciPy",
+    "opencv": "OpenCV",
+    "against": "another commit",
+}
 
 
-class Row(NamedTuple):
-    layer: str
-    batch: int
-    step: str
-    implementation: str
-    seconds: dict[str, float]  # by contender; a peer with a wrong result is left out
-    floor_seconds: float  # at the measured ceilings
+class Suite(NamedTuple):
+    name: str  # of its files
+    labels: Mapping[str, int]  # the fields that head a row, with their widths
+    columns: Mapping[str, Callable[[Row], str]] = {}  # those after the speed-ups
+    no_peers: Sequence[str] = ()  # contenders that do not count as the fastest peer
 
-    @property
-    def peers(self) -> list[str]:
-        return [name for name in self.seconds if name != "jkernels"]
+    def fastest(self, row: Row) -> str | None:
+        peers = (name for name in row["seconds"] if name not in (*OURS, *self.no_peers))
+        return min(peers, key=row["seconds"].get, default=None)
 
-    def speedup(self, peer: str | None = None) -> float:
-        """How many times as fast as one peer, or as the fastest."""
-        times = [self.seconds[name] for name in ([peer] if peer else self.peers)]
-        return min(times, default=float("nan")) / self.seconds["jkernels"]
+    def speedups(self, row: Row, ours: str = "jkernels") -> dict[str, float]:
+        """Over each other contender, and over the fastest peer."""
+        seconds = row["seconds"]
+        found = {name: own / seconds[ours] for name, own in seconds.items() if name not in OURS}
+        return found | ({FASTEST: found[peer]} if (peer := self.fastest(row)) else {})
 
-    @property
-    def share_of_limit(self) -> float:
-        return self.floor_seconds / self.seconds["jkernels"]
-
-
-def heading(contenders: list[str]) -> str:
-    times = "".join(f"{name + ' µs':>13}" for name in contenders)
-    start = f"{'layer':<16}{'batch':>5} {'pass':<9}{'runs on':<11}"
-    return f"{start}{times}{'speed-up':>10}{'of limit':>10}"
+    def ratios(self, rows: Sequence[Row], ours: str = "jkernels") -> dict[str, dict[str, list]]:
+        """The speed-ups of all the rows, by step and by contender."""
+        found: dict[str, dict[str, list]] = {}
+        for row in (row for row in rows if ours in row["seconds"]):
+            for name, ratio in self.speedups(row, ours).items():
+                found.setdefault(row["step"], {}).setdefault(name, []).append(ratio)
+        return found
 
 
-def line(row: Row, contenders: list[str]) -> str:
-    times = "".join(
-        f"{row.seconds[name] * 1e6:13.1f}" if name in row.seconds else f"{'-':>13}"
-        for name in contenders
-    )
-    start = f"{row.layer:<16}{row.batch:>5} {row.step:<9}{row.implementation:<11}"
-    speedup = f"{row.speedup():.2f}x" if row.peers else "-"
-    return f"{start}{times}{speedup:>10}{row.share_of_limit:10.0%}"
+class Report:
+    """Prints each row as it comes. A run that is stopped leaves the last whole file."""
+
+    def __init__(self, suite: Suite, setup: Row, contenders: Sequence[str], folder: Path) -> None:
+        self.suite, self.setup, self.contenders = suite, setup, contenders
+        self.path, self.rows = folder / f"{suite.name}.json", list[Row]()
+        folder.mkdir(parents=True, exist_ok=True)
+        self.others = [name for name in contenders if name not in OURS]
+        harness.announce(setup)
+        print("Each result is checked against a wider type before it is timed.\n")
+        titles = [f"{name} ms" for name in contenders] + [f"x {name}" for name in self.others]
+        print(self._line({label: label for label in suite.labels}, [*titles, *suite.columns]))
+
+    def line(self, row: Row) -> str:
+        seconds, speedups = row["seconds"], self.suite.speedups(row)
+        cells = [f"{seconds[n] * 1e3:.3f}" if n in seconds else "-" for n in self.contenders]
+        cells += [f"{speedups[n]:.2f}" if n in speedups else "-" for n in self.others]
+        return self._line(row, cells + [column(row) for column in self.suite.columns.values()])
+
+    def add(self, row: Row) -> None:
+        self.rows.append(row)
+        print(self.line(row), flush=True)
+        means = {
+            step: {name: statistics.geometric_mean(own) for name, own in ratios.items()}
+            for step, ratios in self.suite.ratios(self.rows).items()
+        }
+        whole = {"version": 1, **self.setup, "rows": self.rows, "geometric_means": means}
+        (partial := self.path.with_suffix(".part")).write_text(json.dumps(whole, indent=1) + "\n")
+        partial.replace(self.path)
+
+    def finish(self) -> None:
+        print("\nVALID. Speed-ups as geometric means, each with its least:")
+        for ours in OURS:
+            for step, ratios in self.suite.ratios(self.rows, ours).items():
+                cells = (
+                    f"{statistics.geometric_mean(own):.2f}x ({min(own):.2f}x) {name}"
+                    for name, own in ratios.items()
+                    if name != FASTEST or len(self.others) > 1
+                )
+                print(f"  {step}, {ours}: {', '.join(cells)}")
+        if self.rows:
+            write_chart(self.path.with_suffix(".png"), self.suite, self.setup, self.rows)
+            print(f"Wrote {self.path}, and a chart beside it.")
+
+    def _line(self, row: Row, cells: Sequence[str]) -> str:
+        labels = (f"{row[label]!s:<{width}}" for label, width in self.suite.labels.items())
+        return " ".join([*labels, *(f"{cell:>11}" for cell in cells)])
 
 
-def means(rows: list[Row]) -> dict[str, dict[str, float]]:
-    """For each pass, the geometric mean of the speed-up over each peer and over the fastest."""
-    found: dict[str, dict[str, float]] = {}
-    ratios = [((row.step, peer), row.speedup(peer)) for row in rows for peer in row.peers]
-    ratios += [((row.step, FASTEST), row.speedup()) for row in rows if row.peers]
-    for (step, peer), mean in harness.geometric_means(ratios).items():
-        found.setdefault(step, {})[peer] = mean
-    return found
-
-
-def write_chart(path: Path, setup: dict[str, Any], rows: list[Row]) -> None:
-    steps = list(dict.fromkeys(row.step for row in rows))
-    size = (1.5 + 3.5 * len(steps), 1.4 + 0.2 * len(rows) / len(steps))
-    figure = Figure(figsize=size, layout="constrained")
+def write_chart(path: Path, suite: Suite, setup: Row, rows: Sequence[Row]) -> None:
+    """A panel for each step, a line for each row, and a dot for its speed-up over each peer."""
+    steps = list(dict.fromkeys(row["step"] for row in rows))
+    others = list(dict.fromkeys(n for row in rows for n in row["seconds"] if n not in OURS))
+    keys = [next(iter(suite.labels)), *suite.labels.keys() & {"batch"}]
+    height = 1.8 + 0.25 * len(rows) / len(steps)
+    figure = Figure(figsize=(4 + 4 * len(steps), height), layout="constrained")
     panels = figure.subplots(1, len(steps), sharey=True, squeeze=False)[0]
     for panel, step in zip(panels, steps, strict=True):
-        own = [row for row in rows if row.step == step]
-        labels = [f"{row.layer}, batch {row.batch}" for row in own]
-        bars = panel.barh(labels, [row.speedup() for row in own], color="#3b7ea1")
-        panel.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
+        own = [row for row in rows if row["step"] == step]
+        names = [", batch ".join(str(row[key]) for key in keys) for row in own]
+        for other, marker in zip(others, "osD^vP", strict=False):
+            ratios = [suite.speedups(row).get(other, float("nan")) for row in own]
+            panel.plot(ratios, names, marker, label=NAMES.get(other, other))
         panel.axvline(1, color="black", linewidth=0.8)
-        panel.margins(x=0.12, y=0.01)
-        first, *others = {peer for row in rows for peer in row.peers} or {FASTEST}
-        panel.set(title=step, xlabel=f"speed-up over {FASTEST if others else first}")
-        panel.tick_params(labelsize=8)
+        panel.set_xscale("log", base=2)
+        panel.xaxis.set_major_formatter("{x:g}\N{MULTIPLICATION SIGN}")
+        panel.set(title=step, xlabel="jkernels' speed-up")
+        panel.grid(color="#e4e4e4")
     panels[0].invert_yaxis()
-    peers = " and ".join(dict.fromkeys(peer for row in rows for peer in row.peers))
-    figure.suptitle(f"jkernels against {peers}: {setup['dtype']}, {setup['device']}", fontsize=10)
-    figure.savefig(path, dpi=110)
+    if others:
+        figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    figure.suptitle(f"JAX {setup['jax']}, {setup['device']}", fontsize=10)
+    figure.savefig(path, dpi=100)

@@ -1,7 +1,7 @@
 """Times filters on signals and images, through `accelerate`, beside plain JAX, SciPy and OpenCV."""
 
-import argparse
 import functools
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,12 +14,13 @@ from jax import lax
 from scipy import ndimage, signal
 
 import jkernels as jk
-from benchmarks import harness
+from benchmarks import flags, harness, report
 from benchmarks.with_jax import describe
 from jkernels._tune.timing import median_seconds
 
 TOLERANCES = {"float32": 1e-4, "float64": 1e-11}  # of the largest output
 PEERS = ("jax", "scipy", "opencv")
+SUITE = report.Suite("signals", {"filter": 17, "step": 7})
 
 Function = Callable[[Any, Any], Any]
 
@@ -133,26 +134,20 @@ def measure(own: Filter, dtype: str, budget: float, peers: list[str]) -> dict[st
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks/run signals", description=__doc__)
+    parser = flags.parser("run signals", __doc__, seconds=0.05)
     add = parser.add_argument
     add("filters", nargs="*", type=str.lower, help="the starts of their names (default: all)")
-    add("--peers", nargs="*", type=str.lower, choices=PEERS, default=PEERS, help="default: all")
-    add("--seconds", type=float, default=0.05, help="for a timing (default: 0.05)")
+    add("--peers", **flags.among(PEERS, "default: all", nargs="*", default=PEERS))
     options = parser.parse_args()
     names = [name for name in FILTERS if name.lower().startswith((*options.filters,) or "")]
     if not names:
         parser.error(f"no such filter; there are {', '.join(FILTERS)}")
     jax.config.update("jax_enable_x64", True)
-    harness.announce(describe())
-    print(f"{'filter':<18}{'type':<8}{'ms':>8}" + "".join(f"{'x ' + p:>10}" for p in options.peers))
-    for name in names:
-        for dtype in TOLERANCES:
-            seconds = measure(FILTERS[name], dtype, options.seconds, options.peers)
-            ours = seconds["jkernels"]
-            ratios = (f"{seconds[p] / ours:.2f}" if p in seconds else "-" for p in options.peers)
-            line = f"{name:<18}{dtype:<8}{ours * 1e3:8.2f}" + "".join(f"{r:>10}" for r in ratios)
-            print(line, flush=True)
-    print("VALID")
+    results = report.Report(SUITE, describe(), ["jkernels", *options.peers], options.output)
+    for name, dtype in itertools.product(names, TOLERANCES):
+        seconds = measure(FILTERS[name], dtype, options.seconds, options.peers)
+        results.add({"filter": name, "step": dtype, "seconds": seconds})
+    results.finish()
 
 
 if __name__ == "__main__":

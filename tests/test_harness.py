@@ -75,6 +75,6 @@ def test_a_mistyped_commit(tmp_path):
 
 def test_the_figures_in_the_docs_are_those_that_were_measured():
     pages = figures.pages()
-    assert len(pages) == 2
+    assert len(pages) == 3
     for path, text in pages.items():
         assert path.read_text(encoding="utf-8") == text, "run benchmarks/run figures"

@@ -19,9 +19,7 @@ class Job:
     network: str
     batch: int
     side: int
-    dtype: (
-        str  # of the activations, with float32 parameters; or int8, of each convolution's operands
-    )
+    dtype: str  # of the activations, with float32 parameters; or int8, of convolutions' operands
     training: bool
     smooth: bool = False  # SiLU stands in for ReLU, and the mean for the maximum
     layout: str = "channels_last"  # of the JAX contenders

@@ -9,15 +9,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import commits, harness, workers
-from benchmarks.main import positive
-from benchmarks.models import cores, profile, report
+from benchmarks import commits, flags, harness, report, workers
+from benchmarks.models import cores, profile
 from benchmarks.models.job import Job
 from benchmarks.models.networks import NETWORKS
 from benchmarks.workers import Worker
 
 PASSES = ("inference", "training")
-LAYOUTS = ("channels_last", "channels_first")
+PEERS = ("torch", "compiled", "openvino")
 # Rounding grows through a deep network, so an error may also be a few times that of plain JAX.
 TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2, "int8": 5e-2}
 TIMES_PLAIN_ERROR = 3
@@ -28,27 +27,28 @@ TOLERANCE_AT_KINKS = 0.1
 ONLY_INFER, ONLY_TRAIN = ("constant", "openvino"), ("inside",)
 ONLY_FLOATS = ("torch", "compiled")
 ROUNDS = 5
+SUITE = report.Suite(
+    "models",
+    {"network": 16, "batch": 5, "step": 9},
+    {"memory/jax": lambda row: f"{row['peak_bytes']['jkernels'] / row['peak_bytes']['jax']:.2f}"},
+    no_peers=("jax", "against"),
+)
 
 Contenders = dict[str, tuple[Worker, str]]  # a worker, and the name that it knows the step by
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="benchmarks/run models", description=__doc__)
-    add = parser.add_argument
-    add("--networks", nargs="+", type=str.lower, choices=NETWORKS, default=[*NETWORKS])
-    add("--torch", action="store_true", help="add eager PyTorch, channels-last")
-    add("--compile", action="store_true", help="add that, and torch.compile with frozen weights")
+    parser = flags.parser("run models", __doc__, "--torch", "--batch", "--layout", seconds=0.5)
+    add, among = parser.add_argument, flags.among
+    add("--networks", **among(NETWORKS, "default: all", nargs="+", default=[*NETWORKS]))
+    add("--compile", action="store_true", help="add PyTorch, eager and compiled, weights frozen")
     add("--openvino", action="store_true", help="add OpenVINO, for inference on a CPU")
-    add("--batch", nargs="+", type=positive, help="default: 1 and 8 on a CPU, else 128")
-    add("--side", type=positive, default=224, help="of an image, from 32 (default: 224)")
-    add("--dtype", type=str.lower, choices=TOLERANCES, help="default: bfloat16, but on a CPU")
-    add("--layout", type=str.lower, choices=LAYOUTS, default=LAYOUTS[0], help="of JAX's arrays")
+    add("--side", type=flags.positive, default=224, help="of an image, from 32 (default: 224)")
+    add("--dtype", **among(TOLERANCES, "default: bfloat16, but on a CPU"))
     add("--against", metavar="COMMIT", help="add that commit of jkernels, which it builds")
     add("--profile", action="store_true", help="list each step's time by kernel, on a CPU")
-    add("--threads", nargs="+", type=positive, default=[], help="speed-ups over one CPU thread")
-    add("--passes", nargs="+", type=str.lower, choices=PASSES, help="default: both")
-    add("--seconds", type=float, default=0.5, help="for each timing (default: 0.5)")
-    add("--output", type=Path, default=Path("benchmarks/results"), help="folder for JSON and chart")
+    add("--threads", nargs="+", type=flags.positive, default=[], help="speed-ups over one thread")
+    add("--passes", **among(PASSES, "default: both", nargs="+"))
     return parser
 
 
@@ -60,7 +60,7 @@ def prepare(job: Job, contenders: Contenders) -> tuple[dict[str, list[float]], d
     errors, peaks = {}, {}
     for name, (worker, key) in contenders.items():
         call = functools.partial(worker, "prepare", key, job, parameters)
-        if not (outcome := harness.attempt(job.network, name, call, name not in report.PEERS)):
+        if not (outcome := harness.attempt(job.network, name, call, name not in PEERS)):
             continue
         errors[name] = outcome.errors(reference)
         if outcome.peak_bytes:
@@ -70,10 +70,10 @@ def prepare(job: Job, contenders: Contenders) -> tuple[dict[str, list[float]], d
     if job.differentiates_kinks:
         limits[1] = max(limits[1], TOLERANCE_AT_KINKS)
     for name, found in list(errors.items()):
-        slack = PEER_SLACK if name in report.PEERS else 1
+        slack = PEER_SLACK if name in PEERS else 1
         if all(error <= slack * limit for error, limit in zip(found, limits, strict=True)):
             continue
-        if name not in report.PEERS:
+        if name not in PEERS:
             sys.exit(f"INVALID: {job}: the errors of {name} are {found}, and the limits {limits}")
         print(f"Leaving out {name}, whose errors are {errors.pop(name)}", file=sys.stderr)
     return errors, peaks
@@ -83,14 +83,15 @@ def measure(job: Job, contenders: Contenders, budget: float) -> report.Row:
     idle = (ONLY_INFER if job.training else ONLY_TRAIN) + ONLY_FLOATS * (job.dtype == "int8")
     contenders = {name: own for name, own in contenders.items() if name not in idle}
     if job.differentiates_kinks:
-        in_jax = {name: own for name, own in contenders.items() if name not in report.PEERS}
+        in_jax = {name: own for name, own in contenders.items() if name not in PEERS}
         prepare(dataclasses.replace(job, smooth=True), in_jax)
     errors, peaks = prepare(job, contenders)
     timed = {
         n: functools.partial(contenders[n][0], "seconds", contenders[n][1], budget) for n in errors
     }
-    seconds = harness.race(job.network, timed, errors.keys() - report.PEERS, ROUNDS)
-    return report.Row(job.network, job.batch, PASSES[job.training], seconds, peaks, errors)
+    seconds = harness.race(job.network, timed, errors.keys() - PEERS, ROUNDS)
+    row = {"network": job.network, "batch": job.batch, "step": PASSES[job.training]}
+    return row | {"seconds": seconds, "peak_bytes": peaks, "errors": errors}
 
 
 def scalings(job: Job, counts: list[int], budget: float) -> list[cores.Scaling]:
@@ -128,7 +129,6 @@ def main() -> None:
     if options.dtype == "int8" and "training" in options.passes:
         parser.error("int8 is for inference")
     options.torch |= options.compile
-    options.output.mkdir(parents=True, exist_ok=True)
     in_jax, in_torch, setup = workers.start(parser, options)
     on_cpu = setup["platform"] == "cpu"
     if not on_cpu and (options.profile or options.threads):
@@ -152,24 +152,16 @@ def main() -> None:
     if options.openvino:
         contenders["openvino"] = Worker("models.with_openvino"), "openvino"
         setup |= contenders["openvino"][0]("describe")
-    harness.announce(setup)
-    print("Each result is checked against a wider type before it is timed.\n")
-    print(report.heading([*contenders]), flush=True)
 
-    rows, batches = [], options.batch or ([1, 8] if on_cpu else [128])
+    results = report.Report(SUITE, setup, [*contenders], options.output)
+    batches = options.batch or ([1, 8] if on_cpu else [128])
     for network, step, batch in itertools.product(options.networks, options.passes, batches):
-        job = Job(network, batch, options.side, setup["dtype"], step == "training")
-        job = dataclasses.replace(job, layout=options.layout)
-        rows.append(measure(job, contenders, options.seconds))
-        print(report.line(rows[-1], [*contenders]), flush=True)
-        if options.profile:
-            rows[-1] = rows[-1]._replace(profile=in_jax("seconds_by_kernel", "jkernels"))
-            print(profile.table(rows[-1].profile), flush=True)
-        if options.threads:
-            found = scalings(job, options.threads, options.seconds)
-            rows[-1] = rows[-1]._replace(scaling=found)
-            print(*found, sep="\n", flush=True)
-        harness.write(options.output / "models.json", setup, rows)
-    print(report.summary(rows))
-    report.write_chart(options.output / "models.png", setup, rows)
-    print(f"\nVALID. Wrote models.json and models.png in {options.output}")
+        training = step == "training"
+        job = Job(network, batch, options.side, setup["dtype"], training, layout=options.layout)
+        row = measure(job, contenders, options.seconds)
+        by_kernel = in_jax("seconds_by_kernel", "jkernels") if options.profile else {}
+        scaling = scalings(job, options.threads, options.seconds) if options.threads else []
+        results.add(row | {"profile": by_kernel, "scaling": [own._asdict() for own in scaling]})
+        for line in [*profile.table(by_kernel), *scaling]:
+            print(line, flush=True)
+    results.finish()

@@ -43,9 +43,9 @@ def _names(program: str) -> dict[str, str]:
     return found
 
 
-def table(seconds: Mapping[str, float], least_share: float = 0.01) -> str:
+def table(seconds: Mapping[str, float], least_share: float = 0.01) -> list[str]:
     total = sum(seconds.values())
     in_xla = sum(own for name, own in seconds.items() if name.startswith("XLA "))
     rows = [row for row in seconds.items() if row[1] >= least_share * total]
-    rows.append(("all that XLA runs", in_xla))
-    return "\n".join(f"    {n:<30}{own * 1e3:9.2f} ms{own / total:6.0%}" for n, own in rows)
+    rows += [("all that XLA runs", in_xla)] if seconds else []
+    return [f"    {n:<30}{own * 1e3:9.2f} ms{own / total:6.0%}" for n, own in rows]

@@ -6,7 +6,6 @@ The defaults come first. Each result is written as it comes, and a second run re
 import argparse
 import contextlib
 import importlib.util
-import json
 import os
 import statistics
 import sys
@@ -15,15 +14,14 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import harness, processes, workers
-from benchmarks.main import positive
+from benchmarks import flags, harness, processes, workers
 from benchmarks.processes import Pool
 from benchmarks.qualification import items
 from benchmarks.qualification.items import DEFAULT, Item
 from benchmarks.sweep import cases
-from benchmarks.sweep.report import LEVEL
 
 WRONG, UNFINISHED = 1, 3  # exit statuses
+LEVEL = 0.97  # Two timings of the same program differ by this much.
 IN_JAX, IN_TORCH = "benchmarks.qualification.with_jax", "benchmarks.with_torch"
 
 
@@ -37,20 +35,15 @@ class Outcome(NamedTuple):
 
 
 class Results:
-    """A line of JSON for each item. Lines from another set-up stay, and are ignored."""
-
     def __init__(self, path: Path, setup: dict[str, str]) -> None:
-        self.path, self.setup, self.done = path, setup, dict[Item, Outcome]()
-        for line in path.read_bytes().splitlines() if path.exists() else ():
-            with contextlib.suppress(ValueError, KeyError, TypeError):  # It was cut short.
-                own = json.loads(line)
-                if own["version"] == 1 and own["setup"] == setup:
-                    self.done[Item(**own["item"])] = Outcome(own["value"], own["failure"])
+        self.path, self.setup, self.journal = path, setup, harness.Journal(path, setup)
+        self.done = {
+            Item(**own["item"]): Outcome(own["value"], own["failure"])
+            for own in self.journal.records
+        }
 
     def add(self, item: Item, outcome: Outcome) -> None:
-        record = {"version": 1, "setup": self.setup, "item": item._asdict(), **outcome._asdict()}
-        with self.path.open("a") as file:
-            file.write(f"\n{json.dumps(record)}")
+        self.journal.add(item=item._asdict(), **outcome._asdict())
         self.done[item] = outcome
         if outcome != Outcome():
             print(_line(item, outcome), flush=True)
@@ -89,33 +82,22 @@ def _line(item: Item, outcome: Outcome) -> str:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="benchmarks/qualify", description=__doc__)
+    parser = flags.parser("qualify", __doc__, "--no-torch", seconds=0.05)
     add = parser.add_argument
-    add(
-        "layers",
-        nargs="*",
-        type=str.lower,
-        help="in place of the usual: '56/144/3@64,first,float16'",
-    )
+    words = "in place of the usual: '56/144/3@64,first,float16'"
+    add("layers", nargs="*", type=flags.checked(cases.parse), help=words)
     add("--minutes", type=float, default=60, help="after which it stops (default: 60)")
-    add("--jobs", type=positive, help="processes that compile (default: the cores, up to 8)")
+    add("--jobs", type=flags.positive, help="processes that compile (default: the cores, up to 8)")
     add("--hang", type=float, default=180, help="seconds that an item may take (default: 180)")
-    add("--seconds", type=float, default=0.05, help="for a timing (default: 0.05)")
-    add("--no-torch", dest="torch", action="store_false", help="leave out PyTorch")
-    add("--output", type=Path, default=Path("benchmarks/results"), help="folder for qualify.jsonl")
     return parser
 
 
 def main() -> None:
     parser = make_parser()
     options = parser.parse_args()
-    try:
-        layers = [str(case) for word in options.layers for case in cases.parse(word)]
-    except ValueError as error:
-        parser.error(str(error))
+    layers = [str(case) for listed in options.layers for case in listed]
     if not all(0 < own < 1e6 for own in (options.minutes, options.hang, options.seconds)):
         parser.error("--minutes, --hang and --seconds must be above 0, and below a million")
-    options.output.mkdir(parents=True, exist_ok=True)
     workers.set_environment()
     compiled = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", compiled.name)

@@ -1,50 +1,38 @@
 """Times seeded random layers on a CPU, beside lax and PyTorch and on every candidate kernel."""
 
-import argparse
 import functools
-from pathlib import Path
 
 import jax
 
-from benchmarks import check, harness, workers
-from benchmarks.main import positive
-from benchmarks.sweep import cases, report
+from benchmarks import check, flags, harness, report, workers
+from benchmarks.sweep import cases, summary
 
-
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="benchmarks/run sweep", description=__doc__)
-    add = parser.add_argument
-    add(
-        "layers",
-        nargs="*",
-        help="in place of random ones: layers such as '7:64>64/7v@256,first,float64', or suites: "
-        + ", ".join(cases.SUITES),
-    )
-    add("--seed", type=int, default=0, help="default: 0")
-    add("--count", type=positive, default=200, help="of layers (default: 200)")
-    add("--no-torch", dest="torch", action="store_false", help="leave out PyTorch")
-    add("--seconds", type=float, default=0.01, help="for a timing (default: 0.01)")
-    add("--output", type=Path, default=Path("benchmarks/results"), help="folder for sweep.json")
-    parser.set_defaults(dtype=None)
-    return parser
+SUITE = report.Suite(
+    "sweep",
+    {"case": 47, "step": 8},
+    {"x best": lambda row: f"{summary.against_best(row):.2f}", "kernels": summary.kernels},
+)
+WORST_SHOWN = 8
 
 
 def main() -> None:
-    parser = make_parser()
+    parser = flags.parser("run sweep", __doc__, "--no-torch", seconds=0.01)
+    add = parser.add_argument
+    words = f"in place of random ones: '7:64>64/7v@256,first,float64', {', '.join(cases.SUITES)}"
+    add("layers", nargs="*", type=flags.checked(cases.parse), help=words)
+    add("--seed", type=int, default=0, help="default: 0")
+    add("--count", type=flags.positive, default=200, help="of layers (default: 200)")
+    parser.set_defaults(dtype=None)
     options = parser.parse_args()
-    try:
-        named = [case for word in options.layers for case in cases.parse(word)]
-    except ValueError as error:
-        parser.error(str(error))
     in_jax, in_torch, setup = workers.start(parser, options)
     if setup["platform"] != "cpu":
         parser.error("the sweep times a CPU; set JAX_PLATFORMS=cpu")
     del setup["dtype"]
-    options.output.mkdir(parents=True, exist_ok=True)
-    harness.announce(setup)
-    print(f"The ratios are speed-ups, and the default's time over the best.\n\n{report.HEADING}")
+    contenders = ["jkernels", "lax"] + ["torch"] * options.torch
+    results = report.Report(SUITE, setup, contenders, options.output)
 
-    rows, measure = [], in_jax.using("sweep.with_jax")
+    named = [case for listed in options.layers for case in listed]
+    measure = in_jax.using("sweep.with_jax")
     for case in named or cases.draw(options.seed, options.count):
         with jax.enable_x64():
             whole = check.Work.of(case.layer, "training", case.dtype)
@@ -56,7 +44,8 @@ def main() -> None:
             if options.torch:
                 peer = functools.partial(in_torch, "measure", "cpu", work, options.seconds)
                 seconds |= harness.race(title, {"torch": peer}, rounds=1)
-            rows.append(report.Row(str(case), step, seconds, calls))
-            print(rows[-1], flush=True)
-        harness.write(options.output / "sweep.json", setup, rows)
-    print(f"\nVALID. {report.summary(rows)}\nWrote sweep.json in {options.output}")
+            results.add({"case": str(case), "step": step, "seconds": seconds, "calls": calls})
+    for name, mean, count, rows in summary.losses(results.rows):
+        print(f"\nAgainst {name}: {mean:.2f}x as a geometric mean, and {count}x. The worst:")
+        print(*(results.line(row) for _, row in rows[:WORST_SHOWN]), sep="\n")
+    results.finish()

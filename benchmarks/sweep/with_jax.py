@@ -9,8 +9,8 @@ import jax
 import jkernels as jk
 from benchmarks import harness
 from benchmarks.check import Work
+from benchmarks.report import Row
 from benchmarks.sweep.cases import Case, lax_products
-from benchmarks.sweep.report import Call
 from jkernels._core import Configuration, Kernel, choice, lowering
 from jkernels._core.op import Problem
 from jkernels._rewrite.explain import entries
@@ -23,7 +23,7 @@ HOPELESS_NANOSECONDS = 1e9  # A kernel that is expected to take longer is not ru
 _TRANSPOSED = {"x": "dy", "dy": "x", "y": "dx", "dx": "y"}
 
 
-def measure(work: Work, layout: str, budget: float) -> tuple[dict[str, float], list[Call]]:
+def measure(work: Work, layout: str, budget: float) -> tuple[dict[str, float], list[Row]]:
     """The times of jkernels and of lax, and those of the candidates for each call to a kernel."""
     is_first = layout == "channels_first"
     has_lax = work.step == "forward" or lax_products(work.layer) < HOPELESS_PRODUCTS
@@ -61,7 +61,7 @@ def problems(case: Case, step: str) -> list[Problem]:
 
 def _candidates(
     work: Work, problem: Problem, arrays: dict[str, Any], budget: float, has_lax: bool
-) -> Call:
+) -> Row:
     names = _TRANSPOSED if problem.op.transposed else {}
     needs = {"y": ("x", "w"), "dx": ("dy", "w"), "dw": ("dy", "x")}
     operands = {n: arrays[names.get(n, n)] for result in problem.results for n in needs[result]}
@@ -81,7 +81,7 @@ def _candidates(
         if own and own.kernel.name not in runs and (not runs or is_hopeful(own.kernel)):
             runs[own.kernel.name] = _compiled(functools.partial(run, own), operands)
             work.check_named(runs[own.kernel.name](), problem.op.channels_first)
-    return Call(problem.results, next(iter(runs)), _race(runs, budget))
+    return {"results": problem.results, "default": next(iter(runs)), "seconds": _race(runs, budget)}
 
 
 def _compiled(function: Callable[..., Any], arrays: dict[str, Any]) -> Callable[[], Any]:
