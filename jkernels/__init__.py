@@ -1,5 +1,6 @@
 """Fast convolution kernels for JAX."""
 
+from jkernels import _backends as _backends
 from jkernels import reference, testing
 from jkernels._core.tuning import Tuning
 from jkernels._ops.causal import causal_conv1d, causal_conv1d_backward
@@ -22,7 +23,7 @@ from jkernels._ops.elementwise import (
     multiply_backward,
 )
 from jkernels._rewrite import accelerate, conv_general_dilated
-from jkernels._rewrite.explain import explain
+from jkernels._rewrite.report import explain
 from jkernels._tune import autotune
 from jkernels._version import __version__ as __version__
 

@@ -15,7 +15,7 @@ ALLOWED = {
     "_tune": ["_tune", "_rewrite", "_ops", "_core", "_version"],
     "_rewrite": ["_rewrite", "_ops", "_core", "_backends"],
     "_ops": ["_ops", "_core"],
-    "_core": ["_core", "_backends"],
+    "_core": ["_core"],
     "_backends": ["_backends", *DESCRIPTIONS],
     "reference": ["reference"],
 }

@@ -46,11 +46,15 @@ constexpr NamedKernel kKernels[] = {{"dwconv_nhwc", RunDwconvNhwc},
                                     {"moments", RunMoments},
                                     {"norm", RunNorm}};
 
-bool ReadKernel(std::string_view name, Problem& p) {
+bool Packs(const Problem& p) { return p.kernel == Kernel::kIgemm || p.kernel == Kernel::kWinograd; }
+
+bool ReadKernel(std::string_view words, Problem& p) {
+  const std::string_view name = words.substr(0, words.find(' '));
+  p.planar_weights = words.substr(name.size()) == " weights_first";
   const auto found = std::find_if(std::begin(kKernels), std::end(kKernels),
                                   [&](const NamedKernel& kernel) { return kernel.name == name; });
   p.kernel = Kernel(found - kKernels);
-  return found != std::end(kKernels);
+  return found != std::end(kKernels) && (name == words || (p.planar_weights && Packs(p)));
 }
 
 // Every ISA has the same list. Returns -1 for a name that is not in it.
@@ -82,7 +86,7 @@ Activation ReadActivation(const EpilogueDescription& e) {
 
 bool ReadShape(const Description& d, bool backward, Problem& p) {
   p.backward = backward, p.channels_first = d.channels_first;
-  p.mirrors_weights = d.mirrors_weights, p.planar_weights = d.channels_first;
+  p.mirrors_weights = d.mirrors_weights, p.planar_weights |= d.channels_first;
   p.weight_batch = d.weight_batch, p.batch = d.batch, p.groups = d.groups;
   p.source_per_group = backward ? d.out_per_group : d.in_per_group;
   p.target_per_group = backward ? d.in_per_group : d.out_per_group;
@@ -98,8 +102,6 @@ bool ReadShape(const Description& d, bool backward, Problem& p) {
   }
   return true;
 }
-
-bool Packs(const Problem& p) { return p.kernel == Kernel::kIgemm || p.kernel == Kernel::kWinograd; }
 
 bool HasWeights(const Problem& p) { return p.kernel < Kernel::kMaxPool; }
 

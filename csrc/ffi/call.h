@@ -33,7 +33,10 @@ struct EpilogueDescription {
 // The attributes of a custom call. They describe the forward pass, in either direction.
 // Saved programs hold them, so a change of meaning needs a new version in the targets' names.
 struct Description {
-  std::string_view kernel, isa;
+  // A name. "weights_first" may follow that of a packed GEMM, whose w and dw are then
+  // channels-first though the other arrays are not.
+  std::string_view kernel;
+  std::string_view isa;
   std::string_view buffers;  // the names of the operands and then the results, with spaces between
   bool channels_first;
   bool mirrors_weights;  // as in Problem

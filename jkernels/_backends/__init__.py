@@ -1,13 +1,8 @@
-"""The table of backends, by the name that `implementation=` takes."""
+"""The backends, which enter the core's table under the names that `implementation=` takes."""
 
 from jkernels._backends import cpu, gpu, tpu, xla
-from jkernels._backends.xla.definition import DEFINITION
+from jkernels._core import BACKENDS
 
-__all__ = ["BACKENDS", "DEFINITION"]
+__all__ = ["BACKENDS"]
 
-BACKENDS = {
-    "xla": xla.BACKEND,
-    "cpu": cpu.BACKEND,
-    "mosaic_gpu": gpu.BACKEND,
-    "mosaic_tpu": tpu.BACKEND,
-}
+BACKENDS.update(xla=xla.BACKEND, cpu=cpu.BACKEND, mosaic_gpu=gpu.BACKEND, mosaic_tpu=tpu.BACKEND)

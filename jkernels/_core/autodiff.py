@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
-from jkernels._backends import DEFINITION
 from jkernels._core import lowering, sharding
+from jkernels._core.definition import DEFINITION
 from jkernels._core.kernel import Configuration
 from jkernels._core.op import Arrays, Names, Op, WithDerivatives
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jkernels._backends import BACKENDS, DEFINITION
-from jkernels._core.kernel import Kernel
+from jkernels._core.definition import DEFINITION
+from jkernels._core.kernel import BACKENDS, Kernel
 from jkernels._core.op import Problem
 from jkernels._core.tuning import Signature, Tuning
 
@@ -90,6 +90,12 @@ def to_fuse_into(problem: Problem, tuning: Tuning | None) -> Candidate:
     if not is_changed or problem.op.implementation:
         return default
     return next((c for c in tunable(problem) if c.backend != "xla"), default)
+
+
+def is_tuned(problem: Problem, tuning: Tuning | None) -> bool:
+    """Whether the tuning has any pass of this layer."""
+    own = tuning and signature(problem)
+    return bool(tuning and own and tuning._of_layer(device_name(problem), own.layer))
 
 
 def _tuned(problem: Problem, tuning: Tuning) -> Candidate | None:

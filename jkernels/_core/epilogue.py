@@ -157,6 +157,7 @@ class Epilogue:
     """Steps in any order. It is false if it has none."""
 
     steps: tuple[Step, ...] = ()
+    last_cast: Cast | None = None  # The user's, after the steps. Storing y does it.
 
     def __bool__(self) -> bool:
         return bool(self.steps)
@@ -179,7 +180,9 @@ class Epilogue:
 
     def then(self, step: Activation | Clamp | Cast | str) -> "Epilogue":
         """With one more step. A binary step is given as its kind, which also names its operand."""
-        steps = self.steps
+        steps, cast = self.steps, self.last_cast
+        if cast and not isinstance(step, Clamp):  # It makes no difference if a clamp comes first.
+            steps, cast = (*steps, cast), None
         if isinstance(step, str):
             earlier = [*self.operands.values()].count(step)
             return Epilogue((*steps, Binary(step, f"{step}{earlier or ''}")))
@@ -190,7 +193,14 @@ class Epilogue:
             is_split_once = is_one_pair and bounds[0] < bounds[1]
             if step.splits_ties == last.splits_ties and (is_split_once or not step.splits_ties):
                 steps, step = steps[:-1], Clamp(bounds[0], bounds[1], step.splits_ties)
-        return Epilogue((*steps, step)) if step else self
+        return Epilogue((*steps, step), cast) if step else self
+
+    def cast_to(self, dtype: jnp.dtype) -> "Epilogue":
+        return Epilogue(self.steps, Cast(dtype))
+
+    @property
+    def has_cast(self) -> bool:
+        return bool(self.last_cast) or any(isinstance(step, Cast) for step in self.steps)
 
     def matching(self, kinds: Sequence[str], names: Sequence[str] = activations.NAMES) -> int:
         """The length of the longest prefix that has these kinds, in order, and these names.

@@ -52,13 +52,17 @@ class Kernel(abc.ABC):
         """The width of the panels in which it reads prepared weights, or 0 if it reads none."""
         return 0
 
+    def takes_stored_weights(self, problem: Problem, configuration: Configuration) -> bool:
+        """Whether it reads them, and writes dw, in whatever unusual form the op has them."""
+        return False
+
     def readable(
         self, problem: Problem, configuration: Configuration, arrays: Arrays
     ) -> tuple[Problem, Arrays]:
-        """With ordinary weights, if they were prepared for another kernel."""
-        if problem.op.panel in (0, self.panel(problem, configuration)):
+        """With ordinary weights, unless it takes them as they are."""
+        if self.takes_stored_weights(problem, configuration):
             return problem, arrays
-        op, arrays = problem.op.unprepared(arrays)
+        op, arrays = problem.op.with_ordinary_weights(arrays)
         return problem.replace(op=op), arrays
 
     @abc.abstractmethod
@@ -89,3 +93,8 @@ class Backend(NamedTuple):
     unsupported: Callable[[Problem], str | None]  # why none of its kernels can run a problem
     kernels: Mapping[str, Callable[[Problem], Sequence[Kernel]]]  # by op, the best guess first
     variant: Callable[[], str] = str  # what else tells its devices apart, besides their kind
+    # Whether `accelerate` also gives it Dense layers, normalisation and pooling, and picks layouts.
+    takes_networks: bool = False
+
+
+BACKENDS: dict[str, Backend] = {}  # _backends/ fills it, so the core imports none of them.

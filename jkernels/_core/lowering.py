@@ -62,8 +62,12 @@ def run(problem: Problem, configuration: Configuration, arrays: Arrays) -> Array
         if name not in rest.operands
     }
     given = {name: array.reshape(own.shape(name)) for name, array in given.items()}
-    own, given = configuration.kernel.readable(own, configuration, given)
-    found = configuration.kernel.run(own, configuration, given)
+    readable, given = configuration.kernel.readable(own, configuration, given)
+    found = configuration.kernel.run(readable, configuration, given)
+    if readable.op != own.op:
+        found = own.op.as_stored(
+            {name: a.reshape(readable.shape(name)) for name, a in found.items()}
+        )
     found = {name: array.reshape(problem.shape(name)) for name, array in found.items()}
     if rest:
         found |= problem.op.finish(rest, found["y"], arrays, problem.results, problem.dtype)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
@@ -43,14 +44,13 @@ class Op(abc.ABC):
     """
 
     name: ClassVar[str]  # under which backends list its kernels
+    has_epilogue: ClassVar = False  # whether `accelerate` may add steps to it
 
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)  # applied to y
     implementation: str | None = None
     tuning: Tuning | None = None
-    unfused: str | None = None  # for `explain`: why `accelerate` fused no more steps
     checks_nan: bool = False  # whether `checkify` should see a NaN in its results
     may_round: bool = False  # whether the user's program rounds y before the steps
-    panel: int = 0  # If its weights are constants, prepared in panels: how wide those are.
     weight_axes: int = 0  # The weight batch: leading axes of every array, which `vmap` adds.
 
     @abc.abstractmethod
@@ -67,9 +67,21 @@ class Op(abc.ABC):
         """The results on one device, where `run` is the chosen kernel."""
         return run(arrays)
 
-    def unprepared(self, arrays: Arrays) -> tuple[Self, Arrays]:
-        """The same with ordinary weights."""
+    def with_ordinary_weights(self, arrays: Arrays) -> tuple[Self, Arrays]:
+        """The same for a kernel that does not know the form in which its weights are stored."""
         return self, arrays
+
+    def as_stored(self, results: Arrays) -> Arrays:
+        """Its results, from those of `with_ordinary_weights`."""
+        return results
+
+    def channels_last(self) -> Self | None:
+        """If it is channels-first: the same of activations whose channel axes are moved last."""
+        return None
+
+    def operations(self, problem: "Problem") -> Any:
+        """For `explain`: about how much arithmetic it does."""
+        return math.prod(problem.shape("x")) * (2 + len(self.covered_steps().steps))
 
     def widened(self, times: int, mapped: list[str], arrays: Arrays, results: Names) -> Self | None:
         """With so many times y's channels, if that is the way to map over these operands."""

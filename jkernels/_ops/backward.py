@@ -61,6 +61,10 @@ class _Derivative(Op):
     def own_layout(self, name: str) -> Layout:
         return self.forward.layout(name[1:] if name[0] in "td" else name)
 
+    def channels_last(self) -> Self | None:
+        forward = self.forward.channels_last()
+        return forward and self.replace(forward=forward)
+
     def covered_steps(self) -> Epilogue:
         return self.forward.epilogue
 

@@ -33,6 +33,9 @@ class Moments(WithBackward):
             return Layout((self.pixels, self.per_group, self.width), -2)
         return Layout((self.pixels, self.per_group), -1)
 
+    def channels_last(self) -> Self | None:
+        return self.replace(pixels=self.pixels * self.width, width=1) if self.width > 1 else None
+
     def definition(self, **operands: Array) -> Arrays:
         mean = self._mean(operands["x"])
         mean = mean if self.is_centred else jnp.zeros_like(mean)
@@ -58,6 +61,7 @@ class Norm(Moments):
     """
 
     name: ClassVar = "normalisation"
+    has_epilogue: ClassVar = True
     redundant: ClassVar = ("moments",)
 
     epsilon: float

@@ -10,8 +10,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jkernels._core import Axis, Epilogue, activations, cdiv
-from jkernels._core.choice import BACKENDS
+from jkernels._core import BACKENDS, Axis, Epilogue, activations, cdiv
 from jkernels._core.epilogue import Clamp, named_activation
 
 Integers = int | Sequence[int]

@@ -1,5 +1,6 @@
 """Sends the convolutions of existing code to the kernels."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -7,12 +8,15 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 from jax.typing import DTypeLike
 
 from jkernels._core.placement import placement
 from jkernels._core.tuning import Tuning
 from jkernels._ops import options
-from jkernels._rewrite import libraries, raising, rewrite
+from jkernels._rewrite import eager, libraries, trace
+from jkernels._rewrite.passes import Compiler
+from jkernels._rewrite.target import Target
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 
@@ -25,25 +29,42 @@ def accelerate(
         apply = jax.jit(jk.accelerate(model.apply))
 
     Batch normalisations with stored statistics, biases, residuals and activations that follow a
-    convolution are fused with it. On a CPU, normalisation and pooling run on kernels too.
-    Results and gradients are those of `fn`, but for the order of a sum. `explain` lists what was
-    taken and what was left.
+    convolution are fused with it. On a CPU, normalisation and pooling run on kernels too, and a
+    channels-first network runs channels-last. Results and gradients are those of `fn`, but for the
+    order of a sum. `explain` lists what was taken and what was left.
 
     The arguments reach `fn` untraced, so any of them may be static. Changes to lists, dicts and
     models among them are kept. `fn` is traced at each call, and all else follows the rules of
     `jit`. Put `jit` around the result to trace once.
 
     Args:
-        fn: A function, or a model of Equinox, Flax NNX or Keras. A model stays one of its library,
-            and shares the original's state.
+        fn: A function, or a model of Equinox, Flax or Keras. A model stays one of its library, and
+            shares the original's state. The methods that its author wrote are accelerated too.
         implementation: As in `conv`, for every layer that does not name its own.
         tuning: The kernels that `autotune` chose. Layers that it lacks take their defaults.
     """
-    if not callable(fn):
+    if not callable(fn) and not libraries.is_model(fn):
         raise TypeError(f"accelerate takes a function or a callable model; got {type(fn).__name__}")
     if not isinstance(tuning, Tuning | None):
         raise TypeError(f"tuning must come from autotune or Tuning.load(path); got {tuning!r}")
-    return libraries.accelerated(fn, options.implementation(implementation), tuning)
+    return libraries.accelerated(fn, _Stage(options.implementation(implementation), tuning))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stage:
+    """Runs a thunk, rewritten for the platform of its arrays."""
+
+    implementation: str | None
+    tuning: Tuning | None
+
+    def __call__(self, thunk: Callable[[], Any]) -> Any:
+        return trace.call(thunk, self._evaluate)
+
+    def _evaluate(self, program: Any) -> Any:
+        target = Target(placement(program.consts)[0], self.implementation, self.tuning)
+        if not trace.is_staged():
+            return eager.evaluate(program, target)
+        return jaxpr_as_fun(Compiler(target).program(program))()
 
 
 def conv_general_dilated(
@@ -74,9 +95,8 @@ def conv_general_dilated(
 # Outside `jit`, rewriting at each call would take longer than most layers.
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
 def _conv_general_dilated(lhs: jax.Array, rhs: jax.Array, given: Any, platform: str) -> jax.Array:
-    return rewrite.Rewriter(raising.Target(platform)).call(
-        lambda: lax.conv_general_dilated(lhs, rhs, **dict(given))
-    )
+    compiler = Compiler(Target(platform))
+    return compiler.call(lambda: lax.conv_general_dilated(lhs, rhs, **dict(given)))
 
 
 def _hashable(value: Any) -> Any:

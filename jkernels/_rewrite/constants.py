@@ -1,16 +1,15 @@
-"""Finds the weights that are constants of the program, so that they can be prepared once."""
+"""Works out the values that are known as the program is traced.
 
-import dataclasses
+It uses NumPy, since JAX would compile each step.
+"""
+
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
 
-from jkernels._core import sum_dtype
-from jkernels._rewrite.fusion import Operand, Tail
-from jkernels._rewrite.graph import Graph
+from jkernels._rewrite.graph import Value
 
 
 def _broadcast(a: np.ndarray, shape: tuple, broadcast_dimensions: tuple, **_: Any) -> np.ndarray:
@@ -18,69 +17,80 @@ def _broadcast(a: np.ndarray, shape: tuple, broadcast_dimensions: tuple, **_: An
     return np.broadcast_to(np.moveaxis(own, range(a.ndim), broadcast_dimensions), shape)
 
 
-def _plain(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
-    return lambda *arrays, **_: function(*arrays)
+def _reshape(a: np.ndarray, new_sizes: tuple, dimensions: tuple | None, **_: Any) -> np.ndarray:
+    return a.transpose(dimensions or range(a.ndim)).reshape(new_sizes)
 
 
-# What libraries do to stored weights on the way to a layer. In JAX, each would be compiled.
-_IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
+_MOVES: dict[str, Callable[..., np.ndarray]] = {
     "broadcast_in_dim": _broadcast,
-    "reshape": lambda a, new_sizes, dimensions, **_: a.transpose(
-        dimensions or range(a.ndim)
-    ).reshape(new_sizes),
+    "reshape": _reshape,
     "rev": lambda a, dimensions: np.flip(a, dimensions),
     "squeeze": lambda a, dimensions: a.squeeze(dimensions),
     "transpose": lambda a, permutation: a.transpose(permutation),
-    "convert_element_type": _plain(np.asarray),
-    "copy": _plain(np.asarray),
-    "neg": _plain(np.negative),
-    "add": _plain(np.add),
-    "sub": _plain(np.subtract),
-    "mul": _plain(np.multiply),
-    "div": _plain(np.divide),
-    "sqrt": _plain(np.sqrt),
-    "rsqrt": _plain(lambda a: a.astype(np.float64) ** -0.5),
+    **dict.fromkeys(("copy", "pvary", "pcast", "reshard"), lambda a, **_: a),
 }
-_MAX_DEPTH = 12
+_ARITHMETIC: dict[str, Callable[..., np.ndarray]] = {
+    "convert_element_type": np.asarray,
+    "neg": np.negative,
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "max": np.maximum,
+    "gt": np.greater,
+    "sqrt": np.sqrt,
+    "rsqrt": lambda a: a.astype(np.float64) ** -0.5,
+}
+_MAX_DEPTH = 16
 
 
-@np.errstate(all="ignore")
-def value(graph: Graph, atom: Any, depth: int = _MAX_DEPTH) -> np.ndarray | None:
-    """Its value, if that is known, is of floats, and lies on one device."""
-    aval = atom.aval
-    if not jax.dtypes.issubdtype(aval.dtype, np.floating) or not aval.sharding.mesh.empty:
+def array(value: Value) -> np.ndarray | None:
+    """Its elements, if they are known and lie on one device."""
+    return _evaluated(value, False, _MAX_DEPTH) if value.aval.sharding.mesh.empty else None
+
+
+def number(value: Value) -> float | None:
+    """The one real number that fills it."""
+    found = _evaluated(value, True, _MAX_DEPTH)
+    return None if found is None else float(found.reshape(()))
+
+
+def is_stored(value: Value) -> bool:
+    """Whether it is one of the program's inputs, at most moved about or converted."""
+    while node := value.made_by(*_MOVES, "convert_element_type"):
+        value = node.inputs[0]
+    return not value.producer
+
+
+def _evaluated(value: Value, is_number: bool, depth: int) -> np.ndarray | None:
+    """A number stays one, however it is broadcast."""
+    node = value.producer
+    if not node:
+        return _known(value, is_number)
+    if not depth or (node.name not in _MOVES and node.name not in _ARITHMETIC):
         return None
-    known = atom.val if isinstance(atom, Literal) else graph.values.get(atom)
-    if known is not None:
-        is_elsewhere = isinstance(known, jax.core.Tracer) or (
-            isinstance(known, jax.Array) and len(known.devices()) > 1
-        )
-        return None if is_elsewhere else np.asarray(known, aval.dtype)
-    writer = graph.writer(atom)
-    if not depth or not writer or writer.primitive.name not in _IN_NUMPY:
+    dtype, sources = value.aval.dtype, []
+    is_float = jax.dtypes.issubdtype(dtype, np.floating) and node.params.get("out_dtype") is None
+    if node.name in _ARITHMETIC and node.name != "gt" and not is_float:
         return None
-    if writer.params.get("out_dtype") is not None:
-        return None
-    sources = []
-    for source in writer.invars:
-        sources.append(value(graph, source, depth - 1))
+    for source in node.inputs:
+        sources.append(_evaluated(source, is_number, depth - 1))
         if sources[-1] is None:
             return None
-    return np.asarray(_IN_NUMPY[writer.primitive.name](*sources, **writer.params), aval.dtype)
+    if node.name in _MOVES:
+        return sources[0] if is_number else _MOVES[node.name](*sources, **node.params)
+    with np.errstate(all="ignore"):
+        return np.asarray(_ARITHMETIC[node.name](*sources), dtype)
 
 
-@np.errstate(all="ignore")
-def folded(tail: Tail) -> Tail:
-    """With its constant scales and biases as its steps take them, so that XLA has nothing to do."""
-    return dataclasses.replace(tail, operands=tuple(_folded(tail, own) for own in tail.operands))
-
-
-def _folded(tail: Tail, operand: Operand) -> Operand:
-    name, atom, is_subtracted = operand
-    if tail.epilogue.operands[name] == "residual" or (row := value(tail.graph, atom)) is None:
-        return operand
-    row = row.astype(sum_dtype(tail.first.dtype)).reshape(-1)
-    row = np.broadcast_to(row, tail.first.shape[tail.channel_axis])
-    if not np.isfinite(row).all():
-        return operand  # `checkify` must see where that came from.
-    return Operand(name, -row if is_subtracted else row.copy())
+def _known(value: Value, is_number: bool) -> np.ndarray | None:
+    known = value.known
+    if not isinstance(value.aval, jax.core.ShapedArray) or known is None:
+        return None
+    if isinstance(known, jax.core.Tracer) or (is_number and value.aval.size != 1):
+        return None
+    if isinstance(known, jax.Array) and len(known.devices()) > 1:
+        return None
+    kinds = np.floating, np.integer, np.bool_
+    is_real = any(jax.dtypes.issubdtype(value.aval.dtype, kind) for kind in kinds)
+    return np.asarray(known, value.aval.dtype) if is_real else None

@@ -1,4 +1,4 @@
-"""Reports which kernel each op in a function gets."""
+"""Finds what runs each operation of a function: which kernel, or XLA and why."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -6,68 +6,57 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
-from jkernels._backends import BACKENDS
-from jkernels._core import Activation, activations, cdiv, choice, lowering, parts
+from jkernels._core import BACKENDS, Activation, activations, choice, lowering, parts
 from jkernels._core.epilogue import Step, named_activation
+from jkernels._core.op import Problem
 from jkernels._core.placement import placement
-from jkernels._core.primitive import op_p
-from jkernels._core.tuning import table
-from jkernels._rewrite import nested, raising, state
-from jkernels._rewrite.state import nnx
+from jkernels._rewrite import nested, raising
+from jkernels._rewrite.graph import Graph, Node
+from jkernels._rewrite.libraries import keras, nnx, state
+from jkernels._rewrite.target import Target
 
 
 class Entry(NamedTuple):
-    """A call to an op, or with no problem and no candidate, a convolution of `lax`."""
+    """A call to an op; or with no problem and no candidate, a layer that is written in `lax`."""
 
     title: str
     backend: str
     kernel: str
     fused: Sequence[str]
     notes: Sequence[str]
+    operations: Any  # of arithmetic, in one run
     problem: Any = None
     candidate: Any = None
 
 
-class Where(NamedTuple):
-    platform: str
-    devices: int
+class Site(NamedTuple):
+    """A node of a traced program, which loops run `count` times."""
+
+    graph: Graph
+    node: Node
+    count: Any
     sharded: list[parts.Sharded]
 
-    def problem(self, eqn: JaxprEqn, **changes: Any) -> Any:
+    def problem(self, **changes: Any) -> Problem:
         """That of a call to an op."""
-        op, operands, results = map(eqn.params.__getitem__, ("op", "operands", "results"))
+        node, target = self.node, self.graph.target
+        name, results = node.params["operands"][0], node.params["results"]
+        where = target.platform, target.devices, self.sharded
         return lowering.describe(
-            op.replace(**changes), operands[0], eqn.invars[0].aval, results, *self
+            node.op.replace(**changes), name, node.inputs[0].aval, results, *where
         )
-
-
-def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
-    """A table of the convolutions in `fn(*args, **kwargs)`: each one's kernel, and what it fuses.
-
-    `fn` is traced and not run, so `jax.ShapeDtypeStruct`s may stand in for arrays. To see the
-    backward pass too, explain `jax.grad` of a function. Of `accelerate(fn)`, it also says why
-    the next operation was not fused, and what was left to `lax`.
-    """
-    rows = [("#", "layer", "runs on", "fused", "notes")]
-    for number, entry in enumerate(entries(fn, *args, **kwargs), 1):
-        runs_on = f"{entry.backend}: {entry.kernel}"
-        rows.append(
-            (str(number), entry.title, runs_on, " ".join(entry.fused), "; ".join(entry.notes))
-        )
-    return table(rows) if len(rows) > 1 else "No convolutions."
 
 
 def entries(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Entry]:
-    eqns, where = traced(fn, args, kwargs)
-    readers = {op_p: _of_op, primitives.conv_general_dilated_p: _of_lax}
-    eqns = [eqn for eqn in eqns if eqn.primitive in readers]
-    return [entry for eqn in eqns for entry in readers[eqn.primitive](eqn, where)]
+    """The ops and the convolutions of a call."""
+    found = (s for s in sites(fn, args, kwargs) if s.node.op or s.node.name == nested.LAYERS[0])
+    return [entry for site in found for entry in of_layer(site)]
 
 
-def traced(fn: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[list[JaxprEqn], Where]:
-    """Every equation of a call, nested ones too."""
+def sites(fn: Callable[..., Any], args: tuple, kwargs: dict) -> list[Site]:
+    """Every node of a call that holds no program of its own, nested ones too."""
+    fn, args = keras.as_predicted(fn, args)
     leaves, structure = jax.tree.flatten(nnx.as_pytree((args, kwargs)))
     kinds = jax.Array | np.ndarray | jax.ShapeDtypeStruct
     arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, kinds)}
@@ -78,50 +67,71 @@ def traced(fn: Callable[..., Any], args: tuple, kwargs: dict) -> tuple[list[Jaxp
 
     program = jax.make_jaxpr(of_arrays)(arrays)
     platform, devices = placement([*arrays.values(), *program.consts])
-    eqns = list(_equations(program.jaxpr))
-    devices = max([devices, *map(_devices_named, eqns)])
-    return eqns, Where(platform, devices, parts.of_arrays(arrays.values()))
+    target = Target(platform, devices=max(devices, _devices_named(program.jaxpr)))
+    sharded = parts.of_arrays(arrays.values())
+
+    def within(graph: Graph, count: Any) -> Iterator[Site]:
+        for node in graph.nodes:
+            bodies = [] if node.name == "pallas_call" else [*nested.jaxprs(node.eqn)]
+            steps = node.params["length"] if node.name == "scan" else 1
+            for body in bodies:
+                yield from within(Graph(body, target), count * steps)
+            if not bodies:
+                yield Site(graph, node, count, sharded)
+
+    return [*within(Graph(program.jaxpr, target, program.consts), 1)]
 
 
-def _devices_named(eqn: JaxprEqn) -> int:
+def _devices_named(jaxpr: Any) -> int:
     """The size of the largest mesh in the shardings of a `jit`, a constraint or a `shard_map`."""
-    meshes = [getattr(leaf, "mesh", leaf) for leaf in jax.tree.leaves(dict(eqn.params))]
-    kinds = jax.sharding.Mesh | jax.sharding.AbstractMesh
-    return max((mesh.size for mesh in meshes if isinstance(mesh, kinds)), default=1)
+    leaves = jax.tree.leaves([dict(eqn.params) for eqn in jaxpr.eqns])
+    meshes = [getattr(leaf, "mesh", leaf) for leaf in leaves]
+    sizes = [m.size for m in meshes if isinstance(m, jax.sharding.Mesh | jax.sharding.AbstractMesh)]
+    inner = (_devices_named(body) for eqn in jaxpr.eqns for body in nested.jaxprs(eqn))
+    return max([1, *sizes, *inner])
 
 
-def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
-    for eqn in jaxpr.eqns:
-        yield eqn
-        for inner in nested.jaxprs(eqn):
-            yield from _equations(inner)
+def of_layer(site: Site) -> Iterator[Entry]:
+    return _of_op(site) if site.node.op else _of_lax(site.graph, site.node)
 
 
-def _of_lax(eqn: JaxprEqn, where: Where) -> Iterator[Entry]:
-    x, w = (var.aval.str_short() for var in eqn.invars)
-    found = raising.raised(eqn, raising.Target(where.platform, devices=where.devices))
-    if isinstance(found, raising.Raised):
-        note = "it is not a call to jkernels; jkernels.accelerate would take it"
+def _of_lax(graph: Graph, node: Node) -> Iterator[Entry]:
+    (x, *others), y, params = (
+        [value.aval for value in node.inputs],
+        node.outputs[0].aval,
+        node.params,
+    )
+    if node.name == "dot_general":
+        kind, terms = (
+            "product",
+            2 * math.prod(x.shape[i] for i in params["dimension_numbers"][0][0]),
+        )
+    elif others:
+        outputs = params["dimension_numbers"].rhs_spec[0]
+        taps = math.prod(size for i, size in enumerate(others[0].shape) if i != outputs)
+        kind, terms = "lax convolution", 2 * taps // math.prod(params["lhs_dilation"])
     else:
-        note = f"left to lax: {found if isinstance(found, str) else choice.why_not_a_kernel(found)}"
-    yield Entry(f"lax convolution of {x} with {w}", "xla", "lax", (), [note])
+        kind, terms = "pooling", math.prod(params["window_dimensions"])
+    found = raising.READERS[node.name](graph, node)
+    note = found if isinstance(found, str) else "jkernels.accelerate would take it"
+    title = f"{kind} of {' with '.join(own.str_short() for own in (x, *others))}"
+    yield Entry(title, "xla", "lax", (), [note], terms * y.size)
 
 
-def _of_op(eqn: JaxprEqn, where: Where) -> Iterator[Entry]:
-    whole, operands = where.problem(eqn), eqn.params["operands"]
-    chosen, layers, results = choice.choose(whole), whole.op.layers_of(whole), whole.results
+def _of_op(site: Site) -> Iterator[Entry]:
+    whole, operands = site.problem(), site.node.operands
+    chosen, layers = choice.choose(whole), whole.op.layers_of(whole)
     is_joined = layers != [whole] and chosen.backend != "xla"
-    for number, problem in enumerate(layers, 1):
+    name, first = next(iter(operands.items()))
+    shares = first.aval.size // math.prod(whole.shape(name)) if not whole.is_empty else 0
+    for problem in layers:
         candidate = chosen if is_joined or problem is whole else choice.choose(problem)
         op, (own, rest), notes = problem.op, candidate.configuration.kernel.share(problem), []
         fused = [*map(_name, own.op.covered_steps().steps)]
-        if is_joined:
-            fused = (
-                ["gate"] * ("gate" in operands)
-                + fused
-                + ["sums"] * ("sums" in results and number == len(layers))
-            )
-            notes += [f"layer {number} of {len(layers)} in one call"] * (len(layers) > 1)
+        if is_joined and "gate" in operands:
+            fused.insert(0, "gate")
+        if is_joined and "sums" in whole.results and problem is layers[-1]:
+            fused.append("sums")
         if candidate.is_tuned or chosen.is_tuned:
             notes.append("as tuned")
         elif op.implementation == candidate.backend:
@@ -130,13 +140,9 @@ def _of_op(eqn: JaxprEqn, where: Where) -> Iterator[Entry]:
             notes.append(choice.why_not_a_kernel(problem))
         if rest:
             notes.append(f"XLA applies the {' and '.join(map(_name, rest.steps))}")
-        if op.panel:
-            size = 4 * math.prod(problem.shape("panels"))
-            notes.append(f"{cdiv(size, 1024):,} KiB of prepared weights")
-        if op.unfused and "y" in results and not (is_joined and number < len(layers)):
-            notes.append(op.unfused)
         kernel = f"{BACKENDS[candidate.backend].title} {candidate.configuration}".strip()
-        yield Entry(op.title(problem), candidate.backend, kernel, fused, notes, problem, candidate)
+        facts = fused, notes, shares * op.operations(problem), problem, candidate
+        yield Entry(op.title(problem), candidate.backend, kernel, *facts)
 
 
 def _name(step: Step) -> str:

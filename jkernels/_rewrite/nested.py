@@ -6,14 +6,24 @@ Nothing here knows `scan`, `cond` or their like. JAX's newer `checkpoint`, `cust
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import jax
 from jax.extend import linear_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 _HIJAX_RULES = ("fwd", "bwd", "jvp_rule", "jvp_fun")
+LAYERS = (
+    "conv_general_dilated",
+    "jkernels",
+    "dot_general",
+    "reduce_window_max",
+    "reduce_window_sum",
+)
+_SIGNS_OF_LAYERS = (*LAYERS, "sqrt", "rsqrt", "scan")
+_HAS_LAYERS: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 class Rewriter(Protocol):
@@ -38,6 +48,48 @@ def custom_jvp(eqn: JaxprEqn) -> Jaxpr | None:
     return next(jaxprs(eqn)) if {"jvp_rule", "jvp_fun"} & _hijax(eqn).keys() else None
 
 
+def jit_body(eqn: JaxprEqn) -> Any:
+    """That of a `jit` call which asks for nothing, such as a sharding, that inlining would lose."""
+    params = eqn.params
+    if eqn.primitive.name != "jit" or eqn.effects or params["compiler_options_kvs"]:
+        return None
+    shardings = *params["in_shardings"], *params["out_shardings"]
+    is_placed = any(isinstance(sharding, jax.sharding.Sharding) for sharding in shardings)
+    has_layouts = any((*params["in_layouts"], *params["out_layouts"]))
+    return None if is_placed or has_layouts else params["jaxpr"]
+
+
+def has_layers(jaxpr: Any) -> bool:
+    """Whether there may be any in it, or in the calls that can be inlined."""
+    if jaxpr not in _HAS_LAYERS:
+        is_in_sight = any(eqn.primitive.name in _SIGNS_OF_LAYERS for eqn in jaxpr.eqns)
+        bodies = filter(None, map(jit_body, jaxpr.eqns))
+        _HAS_LAYERS[jaxpr] = is_in_sight or any(map(has_layers, bodies))
+    return _HAS_LAYERS[jaxpr]
+
+
+def trace(like: JaxprEqn, function: Callable[..., Any], *types: Any) -> Any:
+    """A function's closed jaxpr, traced with the settings that an equation was."""
+    with like.ctx.manager, jax.disable_jit(False):
+        return jax.make_jaxpr(function)(*types)
+
+
+def derivative(eqn: JaxprEqn) -> Any:
+    """The jaxpr from a `custom_jvp`'s operands and their tangents to its results and theirs."""
+    inputs: list[Any] = [Var(atom.aval) for atom in eqn.invars]
+    call = eqn.replace(invars=inputs)
+    names = next(jaxprs(eqn)).debug_info.with_unknown_names()
+    alone = Jaxpr([], inputs, eqn.outvars, [call], debug_info=names)
+
+    def jvp(primals: Any, tangents: Any) -> Any:
+        return jax.jvp(functools.partial(jax.core.eval_jaxpr, alone, []), primals, tangents)
+
+    try:
+        return trace(eqn, jvp, *[[var.aval for var in inputs]] * 2).jaxpr
+    except Exception:  # The user's rule may refuse to run, in a program that never needs it.
+        return None
+
+
 def rewritten(eqn: JaxprEqn, rewriter: Rewriter) -> JaxprEqn:
     if eqn.primitive.name == "pallas_call":
         return eqn
@@ -57,8 +109,7 @@ def rewritten(eqn: JaxprEqn, rewriter: Rewriter) -> JaxprEqn:
     if eqn.primitive.name == "shard_map":  # The new equations are traced among the same axes.
         axes = params["newly_manual_axes"]
         options = {"mesh": params["mesh"], "axis_names": axes, "check_vma": params["check_vma"]}
-        with eqn.ctx.manager:
-            jax.make_jaxpr(jax.shard_map(rewrite, in_specs=(), out_specs=None, **options))()
+        trace(eqn, jax.shard_map(rewrite, in_specs=(), out_specs=None, **options))
     else:
         rewrite()
     is_same = all(params[name] is value for name, value in eqn.params.items())

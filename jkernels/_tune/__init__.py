@@ -13,7 +13,6 @@ import jax
 
 from jkernels._core import choice, placement
 from jkernels._core.op import Problem
-from jkernels._core.primitive import op_p
 from jkernels._core.tuning import Entry, Tuning
 from jkernels._rewrite import accelerate, explain
 from jkernels._tune.search import Search
@@ -88,13 +87,13 @@ def autotune(
 
 def passes(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Pass]:
     """The distinct ones, from that which moves the most in all to that which moves the least."""
-    eqns, where = explain.traced(accelerate(fn, tuning=_EveryKernel()), args, kwargs)
+    sites = explain.sites(accelerate(fn, tuning=_EveryKernel()), args, kwargs)
     found, sizes = dict[Any, Pass](), collections.Counter[Any]()
-    for eqn in (eqn for eqn in eqns if eqn.primitive is op_p):
-        problem, operands = where.problem(eqn, tuning=None), list[Any](eqn.invars)
-        names, results = eqn.params["operands"], problem.results
+    for site in (site for site in sites if site.node.op):
+        problem, operands = site.problem(tuning=None), site.node.operands
+        results = problem.results
         if (key := choice.signature(problem)) and results != ("dbias",):
-            dtypes = {name: var.aval.dtype for name, var in zip(names, operands, strict=True)}
+            dtypes = {name: value.aval.dtype for name, value in operands.items()}
             found.setdefault(key, Pass(problem, dtypes))
-            sizes[key] += sum(math.prod(problem.shape(name)) for name in (*names, *results))
+            sizes[key] += sum(math.prod(problem.shape(name)) for name in (*operands, *results))
     return [found[key] for key, _ in sizes.most_common()]

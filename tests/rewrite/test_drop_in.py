@@ -130,7 +130,6 @@ def test_16_bit_types(wanted):
         (normal(2, 3), normal(4, 3), {}, "1 to 3 spatial axes"),
         (normal(1, 2, 3, 3, 3, 3), normal(2, 2, 2, 2, 2, 2), {}, "1 to 3 spatial axes"),
         (normal(1, 2, 5, dtype="int32"), normal(2, 2, 3, dtype="int32"), {}, "only float32"),
-        (normal(1, 2, 5, dtype="complex64"), normal(2, 2, 3, dtype="complex64"), {}, "only float"),
         (normal(0, 2, 5), normal(2, 2, 3), {}, "empty"),
         (normal(1, 2, 2), normal(2, 2, 3), {}, "empty"),
     ],

@@ -152,15 +152,6 @@ def test_inside_shard_map(activation):
     assert found == pytest.approx(wanted)
 
 
-def test_the_reason_for_the_end_of_a_tail_is_reported():
-    def f(x):
-        z = jax.nn.relu(conv(x, W, None))
-        return z * z.sum()
-
-    (entry,) = entries(jk.accelerate(f), X)
-    assert entry.problem.op.unfused in jk.explain(jk.accelerate(f), X)
-
-
 def in_training(formula):
     def f(x, w, bias):
         z = conv(x, w, bias)

@@ -205,7 +205,7 @@ def test_without_jit_changed_weights_are_seen_and_nothing_is_compiled_again(capl
         (lambda x, w: x @ w, 0),
         (lambda x, w: jax.nn.relu(x.reshape(1, -1) @ jnp.tile(w, (392, 1))), 0),
         (lambda x, w: jax.nn.relu(x[0, 0, :2] @ w), 0),
-        (lambda x, w: jax.nn.relu(jnp.einsum("nihw,io->nhwo", x.transpose(0, 3, 1, 2), w)), 0),
+        (lambda x, w: jax.nn.relu(jnp.einsum("nihw,io->nhwo", x.transpose(0, 3, 1, 2), w)), 1),
         (lambda x, w: jax.nn.relu(jnp.dot(x, w, precision="BF16_BF16_F32")), 0),
     ],
     ids=["tail", "bare", "one_row", "small", "another_axis", "algorithm"],

@@ -36,4 +36,5 @@ BACKEND = Backend(
         **dict.fromkeys(("pooling", "moments", "normalisation", "backward"), between.kernels),
     },
     lambda: next(iter(library.load().isas), ""),
+    takes_networks=True,
 )

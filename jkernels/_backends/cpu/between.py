@@ -31,6 +31,11 @@ class Pool(Between):
     def geometry(self, problem: Problem[Any]) -> Geometry:
         return Geometry(problem.op.axes)
 
+    def unsupported(self, problem: Problem[Any]) -> str | None:
+        if problem.op.channels_first:
+            return "it is channels-first, and has no neighbours that repay transposing it"
+        return super().unsupported(problem)
+
     def fused_steps(self, epilogue: Epilogue) -> int:
         return epilogue.matching(("residual", "activation", "clamp"))
 

@@ -27,10 +27,16 @@ class Igemm(ConvolutionKernel):
             return 0  # Its view has the weights in another order.
         return library.load().isas[configuration.isa or ""].panel if is_one_matrix else 0
 
+    def takes_stored_weights(self, problem: Problem, configuration: Configuration) -> bool:
+        return problem.op.panel in (0, self.panel(problem, configuration))
+
     def geometry(self, problem: Problem) -> Geometry:
         op = problem.op
         mirrors = op.is_backward and not op.has_mirrored_weights
-        return super().geometry(problem)._replace(mirrors_weights=mirrors)
+        weights = {"weights_first": op.weights_first, "panel": op.panel}
+        return (
+            super().geometry(problem)._replace(mirrors_weights=mirrors, **dict[str, Any](weights))
+        )
 
     def backward_weights(self, problem: Problem, w: Any, undo: bool = False) -> Any:
         """Those of the convolution from dy to dx, unless the kernel mirrors them as it packs."""
@@ -38,9 +44,9 @@ class Igemm(ConvolutionKernel):
             return w
         op, groups = problem.op, problem.groups
         inputs, outputs, taps = op.in_per_group, op.out_per_group, math.prod(op.kernel)
-        first = 3 if op.channels_first else 1
+        first = 3 if op.is_w_first else 1
         mirrored = lax.rev(w, range(first, first + op.rank))
-        if op.channels_first:
+        if op.is_w_first:
             return mirrored.reshape(-1, groups, outputs, inputs, taps).swapaxes(2, 3)
         return mirrored.reshape(-1, inputs, groups, outputs).swapaxes(1, 3)
 

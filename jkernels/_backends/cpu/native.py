@@ -25,6 +25,8 @@ class Geometry(NamedTuple):
     mirrors_weights: bool = False
     epsilon: float = 0
     is_centred: bool = True
+    weights_first: bool = False
+    panel: int = 0
 
 
 class Request(NamedTuple):
@@ -97,7 +99,7 @@ class LayerKernel(LibraryKernel):
             ("depth", "height", "width"), (Axis(1, 1), Axis(1, 1), *own.axes)[-3:], strict=True
         )
         return {
-            "kernel": self.name.partition(",")[0],
+            "kernel": self.name.partition(",")[0] + " weights_first" * own.weights_first,
             "isa": isa,
             "buffers": " ".join(buffers),
             "channels_first": own.channels_first,
@@ -106,8 +108,7 @@ class LayerKernel(LibraryKernel):
             "is_centred": own.is_centred,
             "has_parts": False,
             **integers(problem, "weight_batch", "batch", "groups"),
-            **integers(own, "in_per_group", "out_per_group"),
-            **integers(problem.op, "panel"),
+            **integers(own, "in_per_group", "out_per_group", "panel"),
             **{
                 n: integers(a, "size", "out_size", "taps", "stride", "dilation", "low")
                 for n, a in axes

@@ -42,6 +42,8 @@ class Convolution(Op):
     written_as: str = "lax"  # in plain JAX; or as a "matmul", or as shifted "slices"
     widened_from: Any = None  # The user's 16-bit type, if a kernel is given float32 to round once.
     has_mirrored_weights: bool = False  # w was just mirrored, and XLA cancels doing so again.
+    weights_first: bool = False  # whether w and dw are channels-first, though x and y are not
+    panel: int = 0  # If its weights are constants, prepared in panels: how wide those are.
 
     @property
     def is_backward(self) -> bool:
@@ -75,6 +77,10 @@ class Convolution(Op):
         return -1 - self.rank if self.channels_first else -1
 
     @property
+    def is_w_first(self) -> bool:
+        return self.channels_first or self.weights_first
+
+    @property
     def lax_precision(self) -> Any:
         return lax.Precision.HIGHEST if self.is_depthwise else self.precision
 
@@ -89,8 +95,10 @@ class Convolution(Op):
         if name == "bias":
             return Layout((self.out_per_group,), -1, batched=False)
         if name == "w":
-            sizes = self.arrange(self.kernel, self.out_per_group, self.in_per_group)
-            return Layout(sizes, -len(sizes) if self.channels_first else -1, batched=False)
+            if self.is_w_first:
+                sizes = self.out_per_group, self.in_per_group, *self.kernel
+                return Layout(sizes, -len(sizes), batched=False)
+            return Layout((*self.kernel, self.in_per_group, self.out_per_group), -1, batched=False)
         if name == "panels":
             depth = math.prod(self.kernel) * self.in_per_group
             sizes = cdiv(self.out_per_group, self.panel), depth, self.panel
@@ -161,7 +169,7 @@ class Convolution(Op):
         while (
             axes
             and groups == 1
-            and not self.panel * self.channels_first
+            and not (self.weights_first or self.panel * self.channels_first)
             and is_covered(axes[inner])
         ):
             inputs *= axes.pop(inner).size
@@ -171,18 +179,43 @@ class Convolution(Op):
 
     def prepared(self, w: np.ndarray, panel: int) -> tuple[Self, np.ndarray]:
         """The op that takes "panels" in place of this ungrouped w, and those."""
-        w = np.moveaxis(w, (0, 1), (-1, -2)) if self.channels_first else w
+        w = np.moveaxis(w, (0, 1), (-1, -2)) if self.is_w_first else w
         w = w.astype(np.float32, copy=False).reshape(-1, self.out_per_group)
         w = np.pad(w, [(0, 0), (0, spare)]) if (spare := -self.out_per_group % panel) else w
-        return self.replace(panel=panel), w.reshape(len(w), -1, panel).swapaxes(0, 1).copy()
+        op = self.replace(panel=panel, weights_first=False)
+        return op, w.reshape(len(w), -1, panel).swapaxes(0, 1).copy()
 
-    def unprepared(self, arrays: Arrays) -> tuple[Self, Arrays]:
+    def with_ordinary_weights(self, arrays: Arrays) -> tuple[Self, Arrays]:
         arrays = dict(arrays)
+        if self.weights_first and "w" in arrays:
+            arrays["w"] = jnp.moveaxis(arrays["w"], self._first_axes, (-1, -2))
+        if not self.panel:
+            return self.replace(weights_first=False), arrays
         w = arrays.pop("panels").swapaxes(-3, -2)
         w = w.reshape(*w.shape[:-3], *self.kernel, self.in_per_group, -1)[..., : self.out_per_group]
         if self.channels_first:
-            w = jnp.moveaxis(w, (-1, -2), (-2 - self.rank, -1 - self.rank))
+            w = jnp.moveaxis(w, (-1, -2), self._first_axes)
         return self.replace(panel=0), arrays | {"w": w.astype(self.weight_dtype)}
+
+    def as_stored(self, results: Arrays) -> Arrays:
+        if self.weights_first and "dw" in results:
+            return results | {"dw": jnp.moveaxis(results["dw"], (-1, -2), self._first_axes)}
+        return results
+
+    @property
+    def _first_axes(self) -> tuple[int, int]:
+        """Those of the outputs and the inputs, in channels-first weights."""
+        return -2 - self.rank, -1 - self.rank
+
+    def channels_last(self) -> Self | None:
+        if not self.channels_first or self.packed or self.panel:
+            return None
+        return self.replace(channels_first=False, weights_first=True)
+
+    def operations(self, problem: Problem) -> Any:
+        products = len({"y", "dx", "dw"}.intersection(problem.results))
+        terms = 2 * products * math.prod(self.kernel) * self.in_per_group
+        return math.prod(problem.shape("y")) * (terms + len(self.epilogue.steps))
 
     def crop(self, x: Array) -> tuple[Array, list[tuple[int, int]]]:
         """Applies the negative amounts of padding, and returns the padding that is left to do."""
@@ -205,6 +238,7 @@ class Convolution(Op):
         layer = {
             f"{problem.type_of('x')} * [{w}]": True,
             "channels-first": self.channels_first,
+            "weights-first": self.weights_first,
             f"stride {each(a.stride for a in self.axes)}": any(a.stride > 1 for a in self.axes),
             f"dilation {each(a.dilation for a in self.axes)}": any(
                 a.dilation > 1 for a in self.axes

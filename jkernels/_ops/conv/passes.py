@@ -80,6 +80,9 @@ class Site(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Forward(Convolution, WithDerivatives):
     step: ClassVar = "forward"
+    has_epilogue: ClassVar = True
+
+    keeps_mask: bool = False  # whether a clamp's derivative is left to JAX, which keeps no y for it
 
     def __call__(self, **arrays: Array | None) -> Array:
         return primitive.bind(self, ("y",), **arrays)["y"]
@@ -88,7 +91,7 @@ class Forward(Convolution, WithDerivatives):
         if self.panel:
 
             def unprepared(arrays: Arrays) -> Arrays:
-                op, arrays = self.unprepared(arrays)
+                op, arrays = self.with_ordinary_weights(arrays)
                 return primitive.bind(op, results, **arrays)
 
             return autodiff.partial_jvp(unprepared, primals, tangents)
@@ -99,7 +102,8 @@ class Forward(Convolution, WithDerivatives):
         count = next((i for i, s in enumerate(steps) if not _is_linear(s, tangents)), len(steps))
         if "derivative" not in results:
             count += self.epilogue.split(count)[1].matching(("activation", "clamp"))
-            count -= self.epilogue.split(count)[0].nonlinearity.clamp.splits_ties
+            clamp = self.epilogue.split(count)[0].nonlinearity.clamp
+            count -= bool(clamp) and (clamp.splits_ties or self.keeps_mask)
         if count < len(steps):
             function = functools.partial(self.in_part, count, results, Forward.__call__)
             return autodiff.partial_jvp(function, primals, tangents)

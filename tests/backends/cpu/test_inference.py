@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import jkernels as jk
-from jkernels._backends import DEFINITION
 from jkernels._backends.cpu import library
 from jkernels._backends.cpu.call import call
 from jkernels._backends.cpu.gemm import GEMM
 from jkernels._backends.cpu.igemm import IGEMM, WINOGRAD
 from jkernels._core import primitive
+from jkernels._core.definition import DEFINITION
 from jkernels._core.kernel import Configuration
 from jkernels._rewrite.explain import entries
 from tests.backends.cpu import between, inference

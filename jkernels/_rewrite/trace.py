@@ -1,16 +1,20 @@
-"""Traces a call to a jaxpr, and evaluates a rewritten one in its place."""
+"""Traces a call to a closed jaxpr, so that something else can be evaluated in its place."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun
 
 from jkernels._rewrite import trees
 
 
-def call(thunk: Callable[[], Any], rewritten: Callable[[Any], Any]) -> Any:
+def is_staged() -> bool:
+    """Whether this code is itself being traced to a jaxpr, as under `jit`."""
+    return isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
+
+
+def call(thunk: Callable[[], Any], evaluate: Callable[[Any], Any]) -> Any:
     """`thunk()`, a pytree with any leaves. Its inputs are constants of the trace."""
     builds = []
 
@@ -19,6 +23,6 @@ def call(thunk: Callable[[], Any], rewritten: Callable[[Any], Any]) -> Any:
         builds.append(build)
         return tracers
 
-    values = jaxpr_as_fun(rewritten(jax.make_jaxpr(traced)()))()
+    values = evaluate(jax.make_jaxpr(traced)())
     # A constant comes out as a scalar or a NumPy array of a private type.
     return builds[0]([v if isinstance(v, jax.Array) else jnp.asarray(v) for v in values])

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from jkernels._rewrite import trees
-from jkernels._rewrite.state import arguments, keras, nnx
+from jkernels._rewrite.libraries import arguments, keras, nnx
 
 Stage = Callable[[Callable[[], Any]], Any]  # traces a thunk, and returns its result's values
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jkernels._rewrite import trees
-from jkernels._rewrite.state import nnx
+from jkernels._rewrite.libraries import nnx
 
 
 class _Copy(NamedTuple):

@@ -8,16 +8,14 @@ is told by a *mask*: the runs of that order along which it varies, or is repeate
 import collections
 import itertools
 import math
-import operator
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal
 
-from jkernels._rewrite import spellings
-from jkernels._rewrite.graph import Graph
+from jkernels._rewrite import constants, moves
+from jkernels._rewrite.graph import Graph, Node, Value
 
 Mask = tuple[tuple[int, bool], ...]  # each run's length, and whether the symbol varies along it
 Terms = dict[frozenset, float]  # a coefficient for each set of symbols with their powers
@@ -25,8 +23,6 @@ Terms = dict[frozenset, float]  # a coefficient for each set of symbols with the
 X, MEAN, MEAN_SQUARE, FACTOR = "x", "mean", "mean square", "1 / sqrt(variance + epsilon)"
 
 _MAX_TERMS = 6
-_SAME_ORDER = ("reshape", "squeeze", "copy", "convert_element_type")
-_ON_NUMBERS: dict[str, Any] = {"sub": operator.sub, "gt": operator.gt, "max": max}
 
 
 class Formula(NamedTuple):
@@ -43,52 +39,52 @@ def term(*symbols: Hashable) -> frozenset:
     return frozenset(collections.Counter(symbols).items())
 
 
-def keeps_order(eqn: Any) -> bool:
+def keeps_numbers(node: Node) -> bool:
     """Whether its result has the same numbers in the same order."""
-    name = eqn.primitive.name
-    if name not in _SAME_ORDER or (name == "reshape" and eqn.params["dimensions"]):
-        return False
-    before, after = (own[0].aval.dtype for own in (eqn.invars, eqn.outvars))
+    if node.name not in ("copy", "convert_element_type"):
+        return moves.is_reshape(node)
+    before, after = node.inputs[0].aval.dtype, node.outputs[0].aval.dtype
     return before == after or (before in (jnp.bfloat16, jnp.float16) and after == jnp.float32)
 
 
 class Formulas:
-    def __init__(self, graph: Graph, x: Any) -> None:
+    def __init__(self, graph: Graph, x: Value) -> None:
         self.graph, self.known = graph, {x: _symbol(X, x.aval.size)}
         self.groups: Mask | None = None  # of the moments, in x
         self.epsilon: float | None = None
         self.is_centred = True  # whether FACTOR is of the variance, and not of the mean square
-        self.broadcasts: set[int] = set()  # the equations that repeat other arrays
-        self._later: dict[Any, Formula] = {}  # of sums that are found in two stages
+        self._later: dict[Value, Formula] = {}  # of sums that are found in two stages
 
-    def follow(self, eqn: Any) -> Formula | None:
-        """That of an equation's result, which is then known."""
-        is_plain = len(eqn.outvars) == 1 and spellings.is_plain(eqn.outvars[0].aval)
-        found = self._applied(eqn, eqn.outvars[0].aval) if is_plain else None
+    def follow(self, node: Node) -> Formula | None:
+        """That of a node's result, which is then known."""
+        is_plain = len(node.outputs) == 1 and moves.is_plain_float(node.outputs[0].aval)
+        found = self._applied(node, node.outputs[0]) if is_plain else None
         if not found or len(found.terms) > _MAX_TERMS:
             return None
-        self.known[eqn.outvars[0]] = found
+        self.known[node.outputs[0]] = found
         return found
 
-    def _applied(self, eqn: Any, result: Any) -> Formula | None:
-        name, params, shape = eqn.primitive.name, eqn.params, eqn.invars[0].aval.shape
-        if eqn.outvars[0] in self._later:
-            return self._later[eqn.outvars[0]]
-        if keeps_order(eqn):
-            return self._of(eqn.invars[0])
-        if name == "broadcast_in_dim" and sorted(axes := params["broadcast_dimensions"]) == [*axes]:
-            padded = [shape[axes.index(i)] if i in axes else 1 for i in range(result.ndim)]
-            return _broadcast(self._of(eqn.invars[0]), padded, result.shape)
+    def _applied(self, node: Node, result: Value) -> Formula | None:
+        name, first = node.name, node.inputs[0]
+        if result in self._later:
+            return self._later[result]
+        if keeps_numbers(node):
+            return self._of(first)
+        axes = node.params.get("broadcast_dimensions", ())
+        if name == "broadcast_in_dim" and sorted(axes) == [*axes]:
+            sizes = dict(zip(axes, first.shape, strict=True))
+            padded = [sizes.get(axis, 1) for axis in range(result.aval.ndim)]
+            return _broadcast(self._of(first), padded, result.shape)
         if name == "reduce_sum":
-            return self._sum(eqn)
-        if name == "select_n" and (case := self._number(eqn.invars[0])) is not None:
-            return self._of(eqn.invars[1 + int(case)])
-        return self._arithmetic(eqn, result) if name in _ARITHMETIC else None
+            return self._sum(node)
+        if name == "select_n" and (case := constants.number(first)) is not None:
+            return self._of(node.inputs[1 + int(case)])  # `jnp.var` checks its divisor so.
+        return self._arithmetic(node, result.aval) if name in _ARITHMETIC else None
 
-    def _arithmetic(self, eqn: Any, result: Any) -> Formula | None:
-        name, given, masks = eqn.primitive.name, [], dict[Hashable, Mask]()
-        for atom in eqn.invars:
-            own = _broadcast(self._of(atom), atom.aval.shape or (1,) * result.ndim, result.shape)
+    def _arithmetic(self, node: Node, result: Any) -> Formula | None:
+        name, given, masks = node.name, [], dict[Hashable, Mask]()
+        for value in node.inputs:
+            own = _broadcast(self._of(value), value.shape or (1,) * result.ndim, result.shape)
             if not own or any(masks.setdefault(*pair) != pair[1] for pair in own.masks.items()):
                 return None
             given.append(own.terms)
@@ -96,7 +92,7 @@ class Formulas:
             masks[FACTOR] = masks.get(MEAN_SQUARE, ())
             is_aligned = masks[FACTOR] == masks.get(MEAN, masks[FACTOR])
             terms = self._root(given[0], 1 if name == "rsqrt" else -1) if is_aligned else None
-        elif name == "integer_pow" and eqn.params["y"] != 2:
+        elif name == "integer_pow" and node.params["y"] != 2:
             return None
         else:
             terms = _ARITHMETIC[name](*given)
@@ -111,20 +107,20 @@ class Formulas:
         self.epsilon, self.is_centred = epsilon, is_variance(rest)
         return {frozenset([(FACTOR, power)]): 1}
 
-    def _sum(self, eqn: Any) -> Formula | None:
+    def _sum(self, node: Node) -> Formula | None:
         """Under `vmap`, a mean over the pixels may be followed by one over the batch."""
-        (summed,), (result,), axes = eqn.invars, eqn.outvars, eqn.params["axes"]
+        (summed,), (result,), axes = node.inputs, node.outputs, node.params["axes"]
         later, divisor = self.graph.sole_reader(result), 1.0
-        if later and later.primitive.name == "div" and (own := self._number(later.invars[1])):
-            later, divisor = self.graph.sole_reader(later.outvars[0]), own
-        is_sum = later and later.primitive.name in ("reduce_sum", "psum") and len(later.invars) == 1
+        if later and later.name == "div" and (number := constants.number(later.inputs[1])):
+            later, divisor = self.graph.sole_reader(later.outputs[0]), number
+        is_sum = later and later.name in ("reduce_sum", "psum") and len(later.inputs) == 1
         if not is_sum or not all(isinstance(own, int | np.integer) for own in later.params["axes"]):
-            return self._summed(self._of(summed), summed.aval.shape, axes)
+            return self._summed(self._of(summed), summed.shape, axes)
         kept = [axis for axis in range(summed.aval.ndim) if axis not in axes]
         axes = *axes, *(kept[axis] for axis in later.params["axes"])
-        if not (whole := self._summed(self._of(summed), summed.aval.shape, axes)):
+        if not (whole := self._summed(self._of(summed), summed.shape, axes)):
             return None
-        self._later[later.outvars[0]] = whole._replace(terms=_scaled(whole.terms, 1 / divisor))
+        self._later[later.outputs[0]] = whole._replace(terms=_scaled(whole.terms, 1 / divisor))
         return _symbol(result, result.aval.size)
 
     def _summed(
@@ -147,34 +143,19 @@ class Formulas:
         whole = mask([(math.prod(shape) // count, True)])
         return _formula(terms, {MEAN: whole, MEAN_SQUARE: whole})
 
-    def _of(self, atom: Any) -> Formula:
+    def _of(self, value: Value) -> Formula:
         """An array that does not follow from x is its own symbol."""
-        if (number := self._number(atom)) is not None:
+        if (number := constants.number(value)) is not None:
             return Formula({term(): number} if number else {}, {})
-        if self._is_repeated(atom) and (found := self.follow(self.graph.writer(atom))):
-            self.broadcasts.add(self.graph.written_at[atom])
+        if self._is_repeated(value) and (found := self.follow(value.made_by("broadcast_in_dim"))):
             return found
-        symbol = object() if isinstance(atom, Literal) else atom
-        return self.known.get(symbol) or _symbol(symbol, atom.aval.size)
+        return self.known.get(value) or _symbol(value, value.aval.size)
 
-    def _is_repeated(self, atom: Any) -> bool:
+    def _is_repeated(self, value: Value) -> bool:
         """Whether it is a smaller array broadcast, as Equinox's parameters are."""
-        writer: Any = self.graph.writer(atom)
-        if not writer or writer.primitive.name != "broadcast_in_dim" or atom in self.known:
+        if not (node := value.made_by("broadcast_in_dim")) or value in self.known:
             return False
-        return writer.invars[0].aval.size < atom.aval.size or self._is_repeated(writer.invars[0])
-
-    def _number(self, atom: Any) -> float | None:
-        """`jnp.var` finds its divisor as the program runs."""
-        if (number := self.graph.constant(atom)) is not None or isinstance(atom, Literal):
-            return number
-        writer = self.graph.writer(atom)
-        if writer and writer.primitive.name == "broadcast_in_dim":
-            return self._number(writer.invars[0])
-        if not writer or writer.primitive.name not in _ON_NUMBERS or atom.aval.shape:
-            return None
-        numbers = list[Any](map(self._number, writer.invars))
-        return None if None in numbers else float(_ON_NUMBERS[writer.primitive.name](*numbers))
+        return node.inputs[0].aval.size < value.aval.size or self._is_repeated(node.inputs[0])
 
 
 def are_equal(a: Terms, b: Terms) -> bool:

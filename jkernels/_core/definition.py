@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 
-from jkernels._core import Arrays, Configuration, Kernel, sum_dtype
-from jkernels._core.op import Problem
+from jkernels._core.epilogue import sum_dtype
+from jkernels._core.kernel import Configuration, Kernel
+from jkernels._core.op import Arrays, Problem
 
 
 class Definition(Kernel):

@@ -1,10 +1,64 @@
-"""Runs a traced call in a stateless scope of Keras, and passes on what that scope collects."""
+"""Keras 3: its models' own loops, and the stateless scope that a traced call runs in."""
 
 import contextlib
 import functools
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
+
+_COMPILED_STEPS = ("train_function", "test_function", "predict_function")
+
+
+def model_of_loop(fn: Any) -> Any:
+    """The model, if this is its `fit` or the like, which loops in Python and cannot be traced."""
+    keras, model = sys.modules.get("keras"), getattr(fn, "__self__", None)
+    if not keras or not isinstance(model, keras.Layer):
+        return None
+    name = getattr(fn, "__name__", "")
+    return model if getattr(model, name, None) == fn and hasattr(keras.Model, name) else None
+
+
+def as_predicted(fn: Any, args: tuple) -> tuple[Callable[..., Any], tuple]:
+    """A model, or its `predict`, as Keras runs it: with its variables among the arguments."""
+    keras, is_predict = sys.modules.get("keras"), getattr(fn, "__name__", "").startswith("predict")
+    model = (model_of_loop(fn) if is_predict else None) or fn
+    if not keras or not isinstance(model, keras.Layer):
+        return fn, args
+
+    def predicted(values: list[Any], *args: Any, **kwargs: Any) -> Any:
+        with keras.StatelessScope(zip(variables, values, strict=True), initialize_variables=False):
+            for option in ("batch_size", "verbose", "steps", "callbacks") if is_predict else ():
+                kwargs.pop(option, None)
+            return model(*args, **kwargs)
+
+    variables = list(model.variables)
+    return predicted, ([variable.value for variable in variables], *args)
+
+
+def members(base: type, key: str) -> dict[str, Any]:
+    """An accelerated model saves under the original's class, but has compiled steps of its own."""
+    if (backend := sys.modules["keras"].backend.backend()) != "jax":
+        raise TypeError(
+            f"this Keras model runs on {backend}; set KERAS_BACKEND=jax to accelerate it"
+        )
+    steps = {step: _compiled_step(f"{key}_{step}") for step in _COMPILED_STEPS}
+    return {"__class__": property(lambda _: base), **steps}
+
+
+def _compiled_step(key: str) -> property:
+    """An attribute that `compile` clears, even if it is called on the original."""
+
+    def get(model: Any) -> Any:
+        settings, step = vars(model).get(key, (None, None))
+        return step if settings is vars(model).get("_compile_config") else None
+
+    def put(model: Any, step: Any) -> None:
+        vars(model)[key] = vars(model).get("_compile_config"), step
+        if step is None:
+            vars(model).update(dict.fromkeys(_COMPILED_STEPS))
+
+    return property(get, put)
 
 
 class Changes(NamedTuple):

@@ -1,0 +1,158 @@
+"""Runs a channels-first network channels-last.
+
+    layer -> steps -> layer  =>  transpose -> layer -> steps -> layer -> transpose
+
+The channel axis is followed from each channels-first op, and from each transposition that makes an
+array channels-first, as far as sinking.py can take it. What is connected so is a *region*. It is
+moved as a whole, if that is expected to save more than the transpositions at its edges take.
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+
+from jkernels._core import choice
+from jkernels._core.op import Problem
+from jkernels._rewrite import moves
+from jkernels._rewrite.fusing import sinking
+from jkernels._rewrite.fusing.sinking import Moved
+from jkernels._rewrite.graph import Graph, Node, Value
+
+# In nanoseconds for each element: XLA's transposition, and an op that has no kernel.
+TRANSPOSING, WITHOUT_KERNEL = 0.5, 2.0
+# Channels-last layers also form blocks, and fuse more, which their own costs do not show.
+NEIGHBOURS_GAIN = 1.25
+
+Plans = dict[Node, Moved]
+
+
+def to_channels_last(graph: Graph) -> None:
+    if not graph.target.takes_networks:
+        return
+    plans = _useful(channel_axes(graph)[1])
+    chosen = {node for region in _regions(plans) if _gain(graph, region) > 0 for node in region}
+    moved: dict[tuple[Value, int], Value] = {}
+
+    def as_last(node: Node, value: Value, axis: int | None) -> Value:
+        if axis is not None and (value, axis) not in moved:
+            (moved[value, axis],) = graph.splice(node, jnp.moveaxis, value, axis, -1)
+        return value if axis is None else moved[value, axis]
+
+    def as_before(node: Node, value: Value, axis: int | None) -> Value:
+        """The graph drops it again, if only moved nodes read it."""
+        if axis is not None:
+            (before,) = graph.splice(node, jnp.moveaxis, value, -1, axis)
+            moved[before, axis] = value
+        return value if axis is None else before
+
+    for node, plan in plans.items():
+        if node in chosen:
+            inputs = [as_last(node, *pair) for pair in zip(node.inputs, plan.inputs, strict=True)]
+            found = zip(plan.build(graph, inputs), plan.outputs, strict=True)
+            graph.replace(node.outputs, [as_before(node, *pair) for pair in found])
+
+
+def channel_axes(graph: Graph) -> tuple[dict[Value, int], Plans]:
+    """The values whose channels are not last, and how to move the nodes that make or read them."""
+    axes, plans = dict[Value, int](), Plans()
+    for node in graph.in_order():
+        if not (plan := _plan(node, axes)):
+            continue
+        if all(moves.is_plain(value.aval) for value in (*node.inputs, *node.outputs)):
+            inputs, outputs = (
+                _not_last(node.inputs, plan.inputs),
+                _not_last(node.outputs, plan.outputs),
+            )
+            plans[node] = plan._replace(inputs=inputs, outputs=outputs)
+            axes |= {v: i for v, i in zip(node.outputs, outputs, strict=True) if i is not None}
+    return axes, plans
+
+
+def _plan(node: Node, axes: dict[Value, int]) -> Moved | None:
+    if node.op:
+        return sinking.of_op(node) if node.op.implementation in (None, "cpu") else None
+    if followed := [value for value in node.inputs if value in axes]:
+        largest = max(followed, key=lambda value: value.aval.size)
+        return None if node.eqn.effects else sinking.through(node, largest, axes[largest])
+    if node.name != "transpose":
+        return None
+    plan = sinking.through(node, node.inputs[0], node.inputs[0].aval.ndim - 1)
+    return plan if plan and plan.is_cancelled else None
+
+
+def _not_last(values: list[Value], axes: Any) -> list[int | None]:
+    return [None if i == v.aval.ndim - 1 else i for v, i in zip(values, axes, strict=True)]
+
+
+def _reads_moved(plans: Plans, node: Node, value: Value, axis: int | None) -> bool:
+    """Whether a node would read the value with just this axis moved."""
+    pairs = zip(node.inputs, plans[node].inputs, strict=True) if node in plans else ()
+    return axis is not None and {own for given, own in pairs if given is value} == {axis}
+
+
+def _useful(plans: Plans) -> Plans:
+    """Without the steps that lead to no op, reduction or transposition that would be cancelled."""
+    kept = Plans()
+    for node, plan in reversed(plans.items()):
+        is_end = plan.is_cancelled and plan.inputs != [None]
+        pairs = zip(node.outputs, plan.outputs, strict=True)
+        leads_on = any(_reads_moved(kept, user, *pair) for pair in pairs for user in pair[0].users)
+        if node.op or node.name in sinking.REDUCTIONS or is_end or leads_on:
+            kept[node] = plan
+    return dict(reversed(kept.items()))
+
+
+def _regions(plans: Plans) -> list[Plans]:
+    neighbours: dict[Node, list[Node]] = {node: [] for node in plans}
+    for node, plan in plans.items():
+        for value, axis in zip(node.outputs, plan.outputs, strict=True):
+            for user in (own for own in value.users if _reads_moved(plans, own, value, axis)):
+                neighbours[node].append(user)
+                neighbours[user].append(node)
+    regions = []
+    while neighbours:
+        region, pending = Plans(), [next(iter(neighbours))]
+        while pending:
+            region[node] = plans[node := pending.pop()]
+            pending += neighbours.pop(node, ())
+        regions.append(region)
+    return regions
+
+
+def _gain(graph: Graph, region: Plans) -> float:
+    """In nanoseconds."""
+    made, edges, saved = set(), set(), 0
+    for node, plan in region.items():
+        for value, axis in zip(node.outputs, plan.outputs, strict=True):
+            made.add((value, axis))
+            if not all(_reads_moved(region, user, value, axis) for user in value.users):
+                edges.add((value, axis))
+        saved += node.outputs[0].aval.size * (plan.is_cancelled and not moves.is_reshape(node))
+    for node, plan in region.items():
+        edges |= set(zip(node.inputs, plan.inputs, strict=True)) - made
+    gain = TRANSPOSING * (saved - sum(_moved_elements(*edge) for edge in edges))
+    ops = [node for node in region if node.op]
+    for node in ops:
+        names, results = node.params["operands"], node.params["results"]
+        problem = graph.target.problem(node.op, names[0], node.inputs[0].aval, results)
+        if choice.is_tuned(problem, graph.target.tuning):
+            return -math.inf  # The tuning's choice is for the layer as it is.
+        after = _nanoseconds(problem.replace(op=problem.op.channels_last()))
+        gain += _nanoseconds(problem) - after / (NEIGHBOURS_GAIN if len(ops) > 1 else 1)
+    return gain
+
+
+def _moved_elements(value: Value, axis: int | None) -> int:
+    """XLA folds a transposition into a broadcast."""
+    is_broadcast = value.made_by("broadcast_in_dim") and not moves.is_reshape(value.producer)
+    order = sinking.last(range(value.aval.ndim), axis)
+    return 0 if is_broadcast or moves.is_in_order(value.shape, order) else value.aval.size
+
+
+def _nanoseconds(problem: Problem) -> float:
+    able = (own for own in choice.candidates(problem) if own.backend != "xla" and own.configuration)
+    if not (best := next(able, None)):
+        return WITHOUT_KERNEL * math.prod(problem.shape("x"))
+    kernel = best.configuration.kernel
+    return kernel.nanoseconds(kernel.share(problem)[0])

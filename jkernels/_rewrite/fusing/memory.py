@@ -1,0 +1,81 @@
+"""Passes that make a program keep fewer arrays."""
+
+import functools
+import operator
+
+import jax
+
+from jkernels._core import sum_dtype
+from jkernels._ops.conv.passes import Forward
+from jkernels._ops.norm import Norm
+from jkernels._rewrite import layer, moves
+from jkernels._rewrite.fusing import outputs
+from jkernels._rewrite.graph import Graph, Node
+from jkernels._rewrite.layer import Layer
+
+_STEPS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
+
+
+def recompute_centring(graph: Graph) -> None:
+    """layer -> (z - mean) * scale  =>  the same under `checkpoint`
+
+    To differentiate a batch normalisation that is left to it, XLA would store z - mean beside z.
+    """
+    for node in [*graph.nodes] if graph.target.takes_networks else ():
+        own = layer.of_op(node) if isinstance(node.op, Forward) else None
+        if not own or node not in graph.nodes or own.dtype != sum_dtype(own.dtype):
+            continue
+        reshapes = [user.outputs[0] for user in own.result.users if moves.is_reshape(user)]
+        for z in (own.result, *reshapes):
+            for reader in [*z.users]:
+                _recompute(graph, own._replace(result=z, order=(*range(z.aval.ndim),)), reader)
+
+
+def _recompute(graph: Graph, own: Layer, node: Node) -> None:
+    z, names, operands = own.result, [], []
+    while node in graph.nodes and (found := outputs.channel_operand(own, node)):
+        names.append(node.name)
+        operands.append(found[0])
+        own = own._replace(result=node.outputs[0])
+        node = graph.sole_reader(own.result)
+    if names[:2] in (["sub", "mul"], ["sub", "div"]):
+        new = graph.splice(own.result.producer, _normalised, tuple(names), z, *operands)
+        graph.replace([own.result], new)
+
+
+@functools.partial(jax.checkpoint, static_argnums=0)
+def _normalised(steps: tuple[str, ...], z: jax.Array, *operands: jax.Array) -> jax.Array:
+    for step, operand in zip(steps, operands, strict=True):
+        z = _STEPS[step](z, operand)
+    return z
+
+
+def keep_masks(graph: Graph) -> None:
+    """In a loop, which stacks what it keeps, a clamp keeps its mask unless y is kept anyway."""
+    for node in [*graph.nodes] if graph.target.is_in_loop else ():
+        if not isinstance(node.op, Forward) or not layer.of_op(node) or node.op.keeps_mask:
+            continue
+        (y,), nonlinearity = node.outputs, node.op.epilogue.nonlinearity
+        is_kept = any(user.op and user.operands.get("residual") is not y for user in y.users)
+        if nonlinearity.clamp and not nonlinearity.activation and not is_kept:
+            _set_op(graph, node, node.op.replace(keeps_mask=True))
+
+
+def normalise_in_place(graph: Graph) -> None:
+    """A normalisation may overwrite x, and its backward pass dy, in the shape it was made in."""
+    for node in [*graph.nodes]:
+        forward = getattr(node.op, "forward", node.op)
+        if not isinstance(forward, Norm) or node.op.name == "tangent":
+            continue
+        chain = moves.reshaped_from(node.operands["x" if node.op is forward else "dy"])
+        readers = {user for value in chain for user in value.users} - {v.producer for v in chain}
+        others = (user for user in readers - {node} if user.op != forward.moments)
+        is_spent = forward.pixels > 1 and bool(chain[-1].producer) and not any(others)
+        op = forward.replace(made_in=chain[-1].shape, spends_x=is_spent and node.op is forward)
+        if op != forward:
+            _set_op(graph, node, op if node.op is forward else node.op.replace(forward=op))
+
+
+def _set_op(graph: Graph, node: Node, op: object) -> None:
+    types = [value.aval for value in node.outputs]
+    graph.replace(node.outputs, graph.copy(node, node.inputs, types, op=op))
