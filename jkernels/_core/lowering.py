@@ -55,6 +55,12 @@ def describe(
 
 def run(problem: Problem, configuration: Configuration, arrays: Arrays) -> Arrays:
     """The kernel, and then the steps of the epilogue that it does not fuse."""
+    return problem.op.around_kernel(
+        lambda op, arrays: _run(problem.replace(op=op), configuration, arrays), arrays
+    )
+
+
+def _run(problem: Problem, configuration: Configuration, arrays: Arrays) -> Arrays:
     own, rest = configuration.kernel.share(problem)
     given = {
         name: array.astype(own.dtype) if rest and own.op.layout(name).is_activation else array

@@ -67,6 +67,10 @@ class Op(abc.ABC):
         """The results on one device, where `run` is the chosen kernel."""
         return run(arrays)
 
+    def around_kernel(self, run: Callable[[Self, Arrays], Arrays], arrays: Arrays) -> Arrays:
+        """One run of a kernel, to which it may give another op and other arrays."""
+        return run(self, arrays)
+
     def with_ordinary_weights(self, arrays: Arrays) -> tuple[Self, Arrays]:
         """The same for a kernel that does not know the form in which its weights are stored."""
         return self, arrays

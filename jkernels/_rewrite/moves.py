@@ -20,6 +20,11 @@ def is_plain_float(aval: Any) -> bool:
     return is_plain(aval) and aval.dtype in FLOATS
 
 
+def reshaped_type(aval: Any, shape: tuple[int, ...]) -> Any:
+    """Of a plain array."""
+    return aval.update(shape=shape, sharding=aval.sharding.update(spec=jax.P()))
+
+
 def is_in_order(shape: tuple[int, ...], order: Iterable[int]) -> bool:
     """Whether transposing so would leave every element where it is."""
     moved = [axis for axis in order if shape[axis] != 1]

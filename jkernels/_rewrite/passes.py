@@ -16,20 +16,23 @@ from jkernels._rewrite.graph import Graph
 from jkernels._rewrite.target import Target
 
 
-def _carry_channels_last(graph: Graph) -> None:
-    loops.carry_channels_last(graph, Compiler(graph.target).in_loop.jaxpr)
+def _hoist_moves(graph: Graph) -> None:
+    loops.hoist_moves(graph, Compiler(graph.target).in_loop.jaxpr)
 
 
 # These find the ops. The others have work only in a graph that has some.
-FIRST_PASSES = (raising.raise_ops, _carry_channels_last)
+FIRST_PASSES = (raising.raise_ops, _hoist_moves)
 PASSES = (
     layout.to_channels_last,
     outputs.fuse_outputs,
     moves.cancel_reshapes,
     memory.recompute_centring,
     memory.keep_masks,
+    weights.read_weights_as_stored,
+    weights.multiply_as_stored,
     weights.pack_weights,
     blocks.form_blocks,
+    memory.keep_inputs,
     memory.normalise_in_place,
 )
 
@@ -64,6 +67,7 @@ class Compiler:
                 inner = self.jaxpr(jaxpr.jaxpr)
                 found = jaxpr if inner is jaxpr.jaxpr else jaxpr.replace(jaxpr=inner)
             done[self] = None if found is jaxpr else found
+            _DONE.setdefault(found, {}).setdefault(self, None)
         return jaxpr if done[self] is None else done[self]
 
     def _compiled(self, jaxpr: Jaxpr, consts: Sequence[Any] = ()) -> Jaxpr:
@@ -84,7 +88,7 @@ class Compiler:
             op, tuning = self.target.named(eqn.params["op"]), self.target.tuning
             op = op.replace(tuning=tuning) if tuning and not op.tuning else op
             return eqn if op is eqn.params["op"] else eqn.replace(params=eqn.params | {"op": op})
-        inner = Compiler(self.target._replace(is_staged=True))
+        inner = Compiler(self.target._replace(is_staged=True, is_in_loop=False))
         return nested.rewritten(eqn, self.in_loop if eqn.primitive.name == "scan" else inner)
 
 

@@ -37,7 +37,10 @@ def call(
         "in_place": in_place,
         "is_partitioned": False,
     }
-    return dict(zip(types, _primitive(name).bind(*operands.values(), **parameters), strict=True))
+    # The handler reads no shapes. XLA may copy an array only to give it an axis of size 1.
+    first, *others = operands.values()
+    arrays = first if in_place else first.ravel(), *(array.ravel() for array in others)
+    return dict(zip(types, _primitive(name).bind(*arrays, **parameters), strict=True))
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """What the library's convolution kernels share."""
 
+import math
 from typing import Any
 
 from jkernels._backends.convolution import Problem
@@ -17,6 +18,8 @@ def is_nchw(problem: Problem) -> bool:
 
 
 class ConvolutionKernel(LayerKernel):
+    packs = False  # whether it packs its weights, and so takes them in either order
+
     def geometry(self, problem: Problem) -> Geometry:
         op = problem.op
         return Geometry(op.axes, op.in_per_group, op.out_per_group, is_nchw(problem))
@@ -29,7 +32,11 @@ class ConvolutionKernel(LayerKernel):
         return True
 
     def terms(self, problem: Problem) -> cost.Terms:
-        return cost.terms(self.name, problem)
+        found = cost.terms(self.name, problem)
+        if problem.op.weights_first and not self.packs and not problem.has_constant_weights:
+            passes = len({"y", "dx", "dw"}.intersection(problem.results))
+            found["xla", "transposed"] = passes * math.prod(problem.shape("w"))
+        return found
 
     def nanoseconds(self, problem: Problem) -> float:
         return cost.nanoseconds(self.terms(problem))

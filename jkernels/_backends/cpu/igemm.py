@@ -15,6 +15,7 @@ from jkernels._core import Arrays, Configuration
 
 class Igemm(ConvolutionKernel):
     name = "igemm"
+    packs = True
 
     def unsupported(self, problem: Problem) -> str | None:
         if problem.op.packed:

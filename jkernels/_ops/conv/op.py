@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -43,6 +43,7 @@ class Convolution(Op):
     widened_from: Any = None  # The user's 16-bit type, if a kernel is given float32 to round once.
     has_mirrored_weights: bool = False  # w was just mirrored, and XLA cancels doing so again.
     weights_first: bool = False  # whether w and dw are channels-first, though x and y are not
+    x_first: bool = False  # whether x and dx are too, and are transposed round the kernel
     panel: int = 0  # If its weights are constants, prepared in panels: how wide those are.
 
     @property
@@ -107,6 +108,8 @@ class Convolution(Op):
         if name == "segment_positions":
             return Layout(self.arrange(spatial, 1), None)
         channels = {"x": self.in_per_group, "y": self.out_per_group}[name]
+        if name == "x" and self.x_first:
+            return Layout((channels, *spatial), -1 - self.rank)
         return Layout(self.arrange(spatial, channels), self.channel_axis)
 
     def definition(self, **operands: Array) -> Arrays:
@@ -185,6 +188,13 @@ class Convolution(Op):
         op = self.replace(panel=panel, weights_first=False)
         return op, w.reshape(len(w), -1, panel).swapaxes(0, 1).copy()
 
+    def around_kernel(self, run: Callable[[Self, Arrays], Arrays], arrays: Arrays) -> Arrays:
+        if not self.x_first:
+            return run(self, arrays)
+        moved = {"x": jnp.moveaxis(arrays["x"], -1 - self.rank, -1)} if "x" in arrays else {}
+        found = run(self.replace(x_first=False), arrays | moved)
+        return found | ({"dx": jnp.moveaxis(found["dx"], -1, -1 - self.rank)} if "dx" in found else {})
+
     def with_ordinary_weights(self, arrays: Arrays) -> tuple[Self, Arrays]:
         arrays = dict(arrays)
         if self.weights_first and "w" in arrays:
@@ -208,6 +218,8 @@ class Convolution(Op):
         return -2 - self.rank, -1 - self.rank
 
     def channels_last(self) -> Self | None:
+        if self.x_first:
+            return self.replace(x_first=False)
         if not self.channels_first or self.packed or self.panel:
             return None
         return self.replace(channels_first=False, weights_first=True)
@@ -239,6 +251,7 @@ class Convolution(Op):
             f"{problem.type_of('x')} * [{w}]": True,
             "channels-first": self.channels_first,
             "weights-first": self.weights_first,
+            "x-first": self.x_first,
             f"stride {each(a.stride for a in self.axes)}": any(a.stride > 1 for a in self.axes),
             f"dilation {each(a.dilation for a in self.axes)}": any(
                 a.dilation > 1 for a in self.axes

@@ -20,7 +20,7 @@ from jkernels._rewrite.fusing.sinking import Moved
 from jkernels._rewrite.graph import Graph, Node, Value
 
 # In nanoseconds for each element: XLA's transposition, and an op that has no kernel.
-TRANSPOSING, WITHOUT_KERNEL = 0.5, 2.0
+TRANSPOSING, WITHOUT_KERNEL = 0.3, 2.0
 # Channels-last layers also form blocks, and fuse more, which their own costs do not show.
 NEIGHBOURS_GAIN = 1.25
 
@@ -131,7 +131,7 @@ def _gain(graph: Graph, region: Plans) -> float:
         saved += node.outputs[0].aval.size * (plan.is_cancelled and not moves.is_reshape(node))
     for node, plan in region.items():
         edges |= set(zip(node.inputs, plan.inputs, strict=True)) - made
-    gain = TRANSPOSING * (saved - sum(_moved_elements(*edge) for edge in edges))
+    gain = TRANSPOSING * (saved - sum(moved_elements(*edge) for edge in edges))
     ops = [node for node in region if node.op]
     for node in ops:
         names, results = node.params["operands"], node.params["results"]
@@ -143,7 +143,7 @@ def _gain(graph: Graph, region: Plans) -> float:
     return gain
 
 
-def _moved_elements(value: Value, axis: int | None) -> int:
+def moved_elements(value: Value, axis: int | None) -> int:
     """XLA folds a transposition into a broadcast."""
     is_broadcast = value.made_by("broadcast_in_dim") and not moves.is_reshape(value.producer)
     order = sinking.last(range(value.aval.ndim), axis)

@@ -1,61 +1,97 @@
-"""Keeps a `scan`'s carry channels-last, where its body would transpose it at each step.
+"""Moves the transpositions and reshapes at the edges of a `scan`'s body out of the loop.
 
-scan(transpose -> layers -> transpose)  =>  transpose -> scan(layers) -> transpose
+    scan(transpose -> layers -> transpose)  =>  transpose -> scan(layers) -> transpose
+    scan(reshape an input -> layer)         =>  reshape -> scan(layer)
+
+The first keeps the carry channels-last. Without the second, training would stack a copy of the
+input at each step.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
-from jkernels._rewrite import nested
+from jkernels._rewrite import moves, nested
 from jkernels._rewrite.fusing import layout, sinking
-from jkernels._rewrite.graph import Graph, Node
+from jkernels._rewrite.graph import Graph, Node, Value
 
 
-def carry_channels_last(graph: Graph, rewritten: Callable[[Any], Any]) -> None:
+class _Form(NamedTuple):
+    """Of an array of the body, as the loop is to hold it."""
+
+    shape: tuple[int, ...]
+    axis: int | None = None  # that is moved to the end, if it is not merely reshaped
+
+    def of(self, array: Any, inner: tuple[int, ...]) -> Any:
+        if self.axis is not None:
+            return jnp.moveaxis(array, self.axis, -1)
+        return array.reshape(*array.shape[: array.ndim - len(inner)], *self.shape)
+
+    def undone(self, array: Any, inner: tuple[int, ...]) -> Any:
+        return array.reshape(inner) if self.axis is None else jnp.moveaxis(array, -1, self.axis)
+
+
+def hoist_moves(graph: Graph, rewritten: Callable[[Any], Any]) -> None:
     for node in [*graph.nodes] if graph.target.takes_networks else ():
         if node.name == "scan" and node in graph.nodes and not node.eqn.effects:
             body = rewritten(node.params["jaxpr"])
-            if axes := _carried_axes(node, Graph(body.jaxpr)):
-                _move(graph, node, body, axes, rewritten)
+            inputs, results = _forms(node, Graph(body.jaxpr))
+            if inputs:
+                _hoist(graph, node, body, inputs, results, rewritten)
 
 
-def _carried_axes(node: Node, body: Graph) -> dict[tuple[int, int], int]:
-    """The channel axes, by each array's place among the inputs and among the results."""
-    ops = [own.op for own in body.nodes if own.op]
-    if not ops or any(op.channels_last() for op in ops):
-        return {}
+def _forms(node: Node, body: Graph) -> tuple[dict[int, _Form], dict[int, _Form]]:
+    """By their places among the inputs, and among the results."""
 
-    def unstacked(outer: list, inner: list) -> list[int]:
+    def unstacked(outer: list[Value], inner: list[Value]) -> list[int]:
         pairs = enumerate(zip(outer, inner, strict=True))
         return [place for place, (a, b) in pairs if a.shape == b.shape]
 
     # The carry comes after the constants, and before what is stacked.
-    results, axes = unstacked(node.outputs, body.results), layout.channel_axes(body)[0]
-    inputs = unstacked(node.inputs, body.inputs)[-len(results) :]
-    places = zip(inputs, results, strict=False)
-    return {pair: axes[result] for pair in places if (result := body.results[pair[1]]) in axes}
+    carried = unstacked(node.outputs, body.results)
+    carry = dict(zip(unstacked(node.inputs, body.inputs)[::-1], carried[::-1], strict=False))
+    ops, inputs = [own for own in body.nodes if own.op], dict[int, _Form]()
+    for operand in (value for op in ops for value in op.inputs if moves.is_plain(value.aval)):
+        source = moves.reshaped_from(operand)[-1]
+        if source in body.inputs and len(source.users) == 1 and source.shape != operand.shape:
+            inputs[body.inputs.index(source)] = _Form(operand.shape)
+    inputs = {place: form for place, form in inputs.items() if place not in carry}
+
+    is_last = all(getattr(own.op, "x_first", False) or not own.op.channels_last() for own in ops)
+    axes = layout.channel_axes(body)[0] if ops and is_last else {}
+    for place, result in carry.items():
+        if layout.moved_elements(value := body.results[result], axes.get(value)):
+            inputs[place] = _Form(sinking.last(value.shape, axes[value]), axes[value])
+    return inputs, {carry[place]: form for place, form in inputs.items() if place in carry}
 
 
-def _move(graph: Graph, node: Node, body: Any, axes: dict, rewritten: Callable[[Any], Any]) -> None:
-    def moved_body(*arrays: Any) -> list[Any]:
+def _hoist(
+    graph: Graph,
+    node: Node,
+    body: Any,
+    inputs: dict[int, _Form],
+    results: dict[int, _Form],
+    rewritten: Callable[[Any], Any],
+) -> None:
+    """The new body undoes the moves, and rewriting it cancels each pair."""
+
+    def new_body(*arrays: Any) -> list[Any]:
         given = list(arrays)
-        for (place, _), axis in axes.items():
-            given[place] = jnp.moveaxis(given[place], -1, axis)
-        results = jaxpr_as_fun(body)(*given)
-        for (_, place), axis in axes.items():
-            results[place] = jnp.moveaxis(results[place], axis, -1)
-        return results
+        for place, form in inputs.items():
+            given[place] = form.undone(given[place], body.in_avals[place].shape)
+        found = jaxpr_as_fun(body)(*given)
+        return [results[i].of(a, a.shape) if i in results else a for i, a in enumerate(found)]
 
-    inputs, given, types = list(node.inputs), list(body.in_avals), [v.aval for v in node.outputs]
-    for (first, second), axis in axes.items():
-        (inputs[first],) = graph.splice(node, jnp.moveaxis, inputs[first], axis, -1)
-        given[first] = given[first].update(shape=sinking.last(given[first].shape, axis))
-        types[second] = types[second].update(shape=given[first].shape)
-    moved = rewritten(nested.trace(node.eqn, moved_body, *given))
-    results = list(graph.copy(node, inputs, types, jaxpr=moved))
-    for (_, place), axis in axes.items():
-        (results[place],) = graph.splice(node, jnp.moveaxis, results[place], -1, axis)
-    graph.replace(node.outputs, results)
+    outer, inner, types = list(node.inputs), list(body.in_avals), [v.aval for v in node.outputs]
+    for place, form in inputs.items():
+        (outer[place],) = graph.splice(node, _Form.of, form, outer[place], inner[place].shape)
+        inner[place] = moves.reshaped_type(inner[place], form.shape)
+    for place, form in results.items():
+        types[place] = moves.reshaped_type(types[place], form.shape)
+    jaxpr = rewritten(nested.trace(node.eqn, new_body, *inner))
+    found = list(graph.copy(node, outer, types, jaxpr=jaxpr))
+    for place, form in results.items():
+        (found[place],) = graph.splice(node, _Form.undone, form, found[place], ())
+    graph.replace(node.outputs, found)

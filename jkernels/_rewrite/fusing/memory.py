@@ -1,15 +1,17 @@
 """Passes that make a program keep fewer arrays."""
 
 import functools
+import math
 import operator
 
 import jax
+import jax.numpy as jnp
 
 from jkernels._core import sum_dtype
 from jkernels._ops.conv.passes import Forward
 from jkernels._ops.norm import Norm
 from jkernels._rewrite import layer, moves
-from jkernels._rewrite.fusing import outputs
+from jkernels._rewrite.fusing import outputs, sinking
 from jkernels._rewrite.graph import Graph, Node
 from jkernels._rewrite.layer import Layer
 
@@ -59,6 +61,28 @@ def keep_masks(graph: Graph) -> None:
         is_kept = any(user.op and user.operands.get("residual") is not y for user in y.users)
         if nonlinearity.clamp and not nonlinearity.activation and not is_kept:
             _set_op(graph, node, node.op.replace(keeps_mask=True))
+
+
+def keep_inputs(graph: Graph) -> None:
+    """a loop's input -> transpose -> layer  =>  a layer that transposes x in each of its passes
+
+    The loop has the input already, and would stack the transposed copies beside it.
+    """
+    for node in [*graph.nodes] if graph.target.is_in_loop else ():
+        if not isinstance(node.op, Forward) or not layer.of_op(node) or node.op.channels_first:
+            continue
+        moved = moves.reshaped_from(x := node.operands["x"])[-1]
+        if not (transposing := moved.made_by("transpose")) or node.op.x_first or not moves.is_plain(x.aval):
+            continue
+        (source,), order = transposing.inputs, transposing.params["permutation"]
+        axis = order[-1]
+        is_to_last = order == sinking.last(range(len(order)), axis) and moved.shape[-1] == x.shape[-1]
+        is_by_image = math.prod(source.shape[axis:]) == math.prod(x.shape[-1 - node.op.rank :])
+        if is_to_last and is_by_image and moves.reshaped_from(source)[-1] in graph.inputs:
+            op = node.op.replace(x_first=True)
+            shape = op.shape("x", "y", node.outputs[0].shape)
+            operands = node.operands | {"x": graph.splice(node, jnp.reshape, source, shape)[0]}
+            graph.replace(node.outputs, layer.bind(graph, node, op, ("y",), operands))
 
 
 def normalise_in_place(graph: Graph) -> None:

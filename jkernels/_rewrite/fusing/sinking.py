@@ -124,7 +124,7 @@ def _gather(node: Node, axis: int) -> Moved | None:
 def _copied(node: Node, inputs: list[int | None], axis: int, changes: dict[str, Any]) -> Moved:
     outputs = [axis if value.shape else None for value in node.outputs]
     pairs = zip(node.outputs, outputs, strict=True)
-    types = [value.aval.update(shape=last(value.shape, own)) for value, own in pairs]
+    types = [moves.reshaped_type(value.aval, last(value.shape, own)) for value, own in pairs]
     return Moved(inputs, outputs, lambda graph, given: graph.copy(node, given, types, **changes))
 
 

@@ -1,12 +1,76 @@
-"""Prepares the weights, scales and biases that are constants, so that no call has to."""
+"""Spares each call the work on its weights: transposing them, and packing those that are known."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jkernels._core import sum_dtype
+from jkernels._ops.conv.op import Convolution
 from jkernels._ops.conv.passes import Forward
-from jkernels._rewrite import constants, layer
+from jkernels._rewrite import constants, layer, moves
 from jkernels._rewrite.graph import Graph, Node, Value
+
+
+def read_weights_as_stored(graph: Graph) -> None:
+    """w -> transpose -> layer  =>  w -> a layer that takes its weights in that order"""
+    for node in [*graph.nodes] if graph.target.takes_networks else ():
+        op = node.op
+        if not isinstance(op, Convolution) or op.channels_first or node not in graph.nodes:
+            continue
+        operands, results = node.operands, node.params["results"]
+        if "w" not in operands or "tw" in operands:
+            continue
+        first, last = (op.weight_axes, op.weight_axes + 1), (-1, -2)
+        there, back = ((first, last), (last, first))[:: 1 if op.weights_first else -1]
+        if not (found := _stored(operands["w"], there)):
+            continue
+        (operands["w"],) = graph.splice(node, jnp.reshape, *found)
+        op = op.replace(weights_first=not op.weights_first)
+        new = dict(zip(results, layer.bind(graph, node, op, results, operands), strict=True))
+        if "dw" in new:  # XLA cancels this with the transposition that follows it.
+            (new["dw"],) = graph.splice(node, jnp.moveaxis, new["dw"], *back)
+        graph.replace(node.outputs, [*new.values()])
+
+
+def multiply_as_stored(graph: Graph) -> None:
+    """x @ w.T  =>  a product that sums w's last axis; and for one row of x, w @ that row
+
+    These are the products that are left to XLA, which would transpose w at each call.
+    """
+    for node in [*graph.nodes] if graph.target.takes_networks else ():
+        if node.name != "dot_general" or node not in graph.nodes:
+            continue
+        (x, w), (y,), params = node.inputs, node.outputs, node.params
+        (of_x, of_w), batch = params["dimension_numbers"]
+        is_plain = all(moves.is_plain_float(value.aval) for value in (x, w, y))
+        if any(batch) or w.aval.ndim != 2 or len(of_w) != 1 or not is_plain or params["precision"]:
+            continue
+        if transposing := of_w[0] == 0 and w.made_by("transpose"):
+            (w,), of_w = transposing.inputs, transposing.params["permutation"][:1]
+        if of_w[0] == 1 and x.aval.size == w.shape[1] and x.aval.dtype == w.aval.dtype:
+            inputs, numbers = [w, *graph.splice(node, jnp.ravel, x)], (((1,), (0,)), batch)
+            flat = moves.reshaped_type(y.aval, w.shape[:1])
+            found = graph.copy(node, inputs, [flat], dimension_numbers=numbers)
+            graph.replace([y], graph.splice(node, jnp.reshape, *found, y.shape))
+        elif transposing:
+            numbers = (of_x, of_w), batch
+            graph.replace([y], graph.copy(node, [x, w], [y.aval], dimension_numbers=numbers))
+
+
+def _stored(w: Value, axes: tuple) -> tuple[Value, tuple[int, ...]] | None:
+    """The array that w was transposed from, if moving these axes undoes that; and the shape then."""
+    nodes, source = [], w
+    while (node := source.producer) and (node.name == "transpose" or moves.is_reshape(node)):
+        nodes.append(node)
+        source = node.inputs[0]
+    if all(map(moves.is_reshape, nodes)) or not moves.is_plain(source.aval):
+        return None
+    view = array = np.empty(source.shape, bool)  # NumPy's strides follow the moves.
+    for node in reversed(nodes):
+        view = view.transpose(node.params.get("permutation", range(view.ndim)))
+        view = view.reshape(node.outputs[0].shape)
+    view = np.moveaxis(view, *axes)
+    return (source, view.shape) if view.flags.c_contiguous and view.base is array else None
 
 
 def pack_weights(graph: Graph) -> None:

@@ -6,7 +6,6 @@ Either operand may be the weights. The batch axes that `vmap` of those makes are
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jkernels._core import Axis, choice
@@ -90,7 +89,7 @@ def _layer(node: Node, side: int) -> Layer | str:
 
     images = x.aval.size // math.prod((*x.shape[:count], *op.own_shape("x", 1)))
     shape = *x.shape[:count], images, *op.own_shape("x", 1)
-    like = x.aval.update(shape=shape, sharding=x.aval.sharding.update(spec=jax.P()))
+    like = moves.reshaped_type(x.aval, shape)
     order = out_in if op.is_w_first else in_out
     of_weights = (jnp.transpose, order), (jnp.reshape, op.shape("w", "x", shape))
     operands = ("x", ((jnp.reshape, shape),)), ("w", of_weights)

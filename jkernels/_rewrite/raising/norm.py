@@ -88,7 +88,7 @@ def _layer(graph: Graph, known: Formulas, formula: Formula, x: Value, taken: lis
 
     image = op.own_shape("x", groups)
     shape = x.aval.size // math.prod(image), *image
-    like = x.aval.update(shape=shape, sharding=x.aval.sharding.update(spec=jax.P()))
+    like = moves.reshaped_type(x.aval, shape)
     is_moved = not moves.is_in_order(result.shape, order)
     transposing = [(jnp.reshape, result.shape), (jnp.transpose, order)] if is_moved else []
     operands: list[Any] = [("x", (*transposing, (jnp.reshape, shape)))]

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from jkernels._core import Axis, cdiv, choice
@@ -38,7 +37,7 @@ def read(graph: Graph, node: Node) -> Layer | str:
     op = Pool(tuple(spatial), node.name.endswith("max"), is_first, checks_nan=True)
     image = op.own_shape("x", x.shape[windowed[0] - 1 if is_first else -1])
     shape = x.aval.size // math.prod(image), *image
-    like = x.aval.update(shape=shape, sharding=x.aval.sharding.update(spec=jax.P()))
+    like = moves.reshaped_type(x.aval, shape)
     operands, order = (("x", ((jnp.reshape, shape),)),), tuple(range(y.aval.ndim))
     layer = Layer(op, like, operands, (x,), y, order, y.aval.dtype)
     problem = layer.problem(graph)
