@@ -1,6 +1,5 @@
 """Sends the convolutions of existing code to the kernels."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -8,14 +7,14 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 from jax import lax
-from jax.extend.core import jaxpr_as_fun
 from jax.typing import DTypeLike
 
 from jkernels._core.placement import placement
 from jkernels._core.tuning import Tuning
 from jkernels._ops import options
-from jkernels._rewrite import eager, libraries, trace
+from jkernels._rewrite import libraries
 from jkernels._rewrite.passes import Compiler
+from jkernels._rewrite.stage import Stage
 from jkernels._rewrite.target import Target
 
 Model = TypeVar("Model", bound=Callable[..., Any])
@@ -47,24 +46,7 @@ def accelerate(
         raise TypeError(f"accelerate takes a function or a callable model; got {type(fn).__name__}")
     if not isinstance(tuning, Tuning | None):
         raise TypeError(f"tuning must come from autotune or Tuning.load(path); got {tuning!r}")
-    return libraries.accelerated(fn, _Stage(options.implementation(implementation), tuning))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Stage:
-    """Runs a thunk, rewritten for the platform of its arrays."""
-
-    implementation: str | None
-    tuning: Tuning | None
-
-    def __call__(self, thunk: Callable[[], Any]) -> Any:
-        return trace.call(thunk, self._evaluate)
-
-    def _evaluate(self, program: Any) -> Any:
-        target = Target(placement(program.consts)[0], self.implementation, self.tuning)
-        if not trace.is_staged():
-            return eager.evaluate(program, target)
-        return jaxpr_as_fun(Compiler(target).program(program))()
+    return libraries.accelerated(fn, Stage(options.implementation(implementation), tuning))
 
 
 def conv_general_dilated(

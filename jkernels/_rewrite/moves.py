@@ -13,11 +13,11 @@ def is_plain(aval: Any) -> bool:
     """Whether it is an array that can be reshaped freely."""
     if not isinstance(aval, jax.core.ShapedArray) or aval.sharding.mesh.explicit_axes:
         return False
-    return not any(map(jax.export.is_symbolic_dim, aval.shape)) and aval.size > 0
+    return not any(map(jax.export.is_symbolic_dim, aval.shape))
 
 
 def is_plain_float(aval: Any) -> bool:
-    return is_plain(aval) and aval.dtype in FLOATS
+    return is_plain(aval) and aval.dtype in FLOATS and aval.size > 0
 
 
 def reshaped_type(aval: Any, shape: tuple[int, ...]) -> Any:

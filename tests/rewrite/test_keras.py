@@ -157,3 +157,25 @@ def test_tuning_leaves_the_model_as_it_was(keras):
     fast = jk.accelerate(model, tuning=tuning)
     assert "as tuned" in jk.explain(fast, X, training=True)
     assert_trees_close(fast.predict(X, verbose=0), expected)
+
+
+def test_explain_shows_what_predict_runs(keras):
+    fast = jk.accelerate(keras.Sequential([keras.Input(X.shape[1:]), keras.layers.Conv2D(64, 3)]))
+    for text in jk.explain(fast, X), jk.explain(fast.predict, X, verbose=0):
+        assert text.startswith("100% ")
+        assert "prepared" not in text
+    assert "prepared" in jk.explain(jax.jit(lambda x: fast(x)), X)
+
+
+def test_a_method_of_a_subclass(keras):
+    class Model(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.conv = keras.layers.Conv2D(16, 3, activation="relu")
+
+        def encode(self, x):
+            return self.conv(x)
+
+    expected = (model := Model()).encode(X)
+    assert backends(jk.accelerate(model).encode, X) == ["cpu"]
+    assert_trees_close(jax.jit(jk.accelerate(model).encode)(X), expected)

@@ -6,6 +6,7 @@ import functools
 import pickle
 import runpy
 import sys
+import types
 from pathlib import Path
 
 import jax
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 
 import jkernels as jk
+from jkernels._rewrite import eager
 from tests.kernels import backends, epilogues
 from tests.plain import X, assert_trees_close
 
@@ -244,3 +246,94 @@ def test_the_mobilenet_example_learns_the_same(monkeypatch):
 
 def test_the_mamba_example_decodes_what_one_call_gives(monkeypatch):
     assert example("mamba_decode.py", monkeypatch, "--prompt", "64", "--channels", "32") < 1e-5
+
+
+def autoencoder(library):
+    """With an x that is large enough to be traced with no `jit`."""
+    import equinox as eqx
+    from flax import nnx
+
+    class Methods:
+        def encode(self, x):
+            return jax.nn.relu(self.first(x))
+
+        def reconstruct(self, x):
+            return self.second(self.encode(x))
+
+        def label(self, x):
+            return int(self.encode(x).argmax())
+
+        def describe(self, x):
+            return types.SimpleNamespace(code=self.encode(x))
+
+    class OfEquinox(eqx.Module, Methods):
+        first: eqx.nn.Conv2d
+        second: eqx.nn.Conv2d
+
+    class OfNnx(nnx.Module, Methods):
+        def __init__(self, *layers):
+            self.first, self.second = layers
+
+    x = np.random.default_rng(0).standard_normal((16, 64, 64), np.float32)
+    if library == "equinox":
+        layers = [eqx.nn.Conv2d(16, 16, 3, key=jax.random.key(seed)) for seed in range(2)]
+        return OfEquinox(*layers), x
+    layers = [nnx.Conv(16, 16, (3, 3), rngs=nnx.Rngs(seed)) for seed in range(2)]
+    return OfNnx(*layers), x.T[None]
+
+
+@pytest.mark.parametrize("library", ["equinox", "nnx"])
+def test_every_method_of_a_model(library, monkeypatch):
+    model, x = autoencoder(library)
+    fast = jk.accelerate(model)
+    assert epilogues(fast.encode, x) == [("bias", "clamp")]
+    assert backends(fast.reconstruct, x) == ["cpu"] * 2
+    assert backends(model.encode, x) == ["lax"]
+    assert fast.label(x) == model.label(x)
+    assert_trees_close(jax.jit(lambda x: fast.describe(x).code)(x), model.encode(x))
+
+    traced, evaluate = [], eager.evaluate
+    monkeypatch.setattr(eager, "evaluate", lambda *args: traced.append(1) or evaluate(*args))
+    assert_trees_close(fast.reconstruct(x), model.reconstruct(x))
+    assert len(traced) == 1
+    small = x[..., :9, :9] if library == "equinox" else x[:, :9, :9]
+    np.testing.assert_array_equal(fast.reconstruct(small), model.reconstruct(small))
+    assert len(traced) == 1
+
+
+def test_a_large_eager_call_follows_its_model():
+    model, x = nnx_model(), np.resize(X, (4, 32, 32, 16))
+    fast, expected = jk.accelerate(model), nnx_model()
+    for change in (
+        lambda own: None,
+        lambda own: own.eval(),
+        lambda own: own.layers[0].kernel.set_value(-own.layers[0].kernel[...]),
+        lambda own: setattr(own.layers[1], "epsilon", 0.5),
+    ):
+        change(model), change(expected)
+        assert_trees_close(fast(x), expected(x))
+
+
+def test_a_linen_module_stays_one():
+    from flax import linen
+
+    class Model(linen.Module):
+        def setup(self):
+            self.conv, self.norm = linen.Conv(16, (3, 3)), linen.BatchNorm(False)
+
+        def encode(self, x):
+            return linen.relu(self.conv(x))
+
+        def __call__(self, x):
+            return self.norm(self.encode(x))
+
+    model, key = Model(), jax.random.key(0)
+    fast, variables = jk.accelerate(model), model.init(key, X)
+    assert isinstance(fast, Model)
+    assert_trees_close(jax.jit(fast.init)(key, X), variables)
+    steps = [functools.partial(own.apply, mutable=["batch_stats"]) for own in (fast, model)]
+    assert backends(steps[0], variables, X) == ["cpu"]
+    assert_trees_close(*(jax.jit(step)(variables, X) for step in steps))
+    for method in ("encode", Model.encode, fast.encode):
+        assert epilogues(fast.apply, variables, X, method=method) == [("bias", "clamp")]
+    assert backends(fast.bind(variables).encode, X) == ["cpu"]

@@ -273,10 +273,10 @@ def test_a_cotangent_that_is_the_input_itself():
     def f(z):
         centred = z - z.mean(1, keepdims=True)
         y = jax.nn.silu(centred * lax.rsqrt(z.var(1, keepdims=True) + 1e-3) * P["g"])
-        return y, conv(X, P["taps"])  # A program with no layer is left alone.
+        return y
 
     def step(f, z):
-        return jax.vjp(f, z, has_aux=True)[1](z)
+        return jax.vjp(f, z)[1](z)
 
     fast, z = functools.partial(step, jk.accelerate(f)), X.reshape(1, -1, 16)
     assert "normalisation backward" in jk.explain(fast, z)

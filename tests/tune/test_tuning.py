@@ -11,10 +11,9 @@ import pytest
 from jax import lax
 
 import jkernels as jk
-from jkernels import _rewrite
 from jkernels._core import choice
 from jkernels._core.placement import Device
-from jkernels._rewrite import explain
+from jkernels._rewrite import explain, stage
 from jkernels._tune import passes
 from tests.plain import assert_trees_close
 from tests.tune.programs import P, X, conv, depthwise, edited, forcing, kernels, loss
@@ -62,7 +61,7 @@ def test_it_brings_an_opt_in_kernel_into_use(platform, backend, monkeypatch):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         return text.count("stablehlo.custom_call"), text.count("stablehlo.convolution")
 
-    for module in (explain, _rewrite):
+    for module in (explain, stage):
         monkeypatch.setattr(module, "placement", lambda _: (platform, 1))
     args = [jnp.ones(s, jnp.bfloat16) for s in ((2, 8, 8, 128), (1, 1, 128, 128), (128,))]
     tuning = forcing(backend, layer, *args)

@@ -193,7 +193,9 @@ class Convolution(Op):
             return run(self, arrays)
         moved = {"x": jnp.moveaxis(arrays["x"], -1 - self.rank, -1)} if "x" in arrays else {}
         found = run(self.replace(x_first=False), arrays | moved)
-        return found | ({"dx": jnp.moveaxis(found["dx"], -1, -1 - self.rank)} if "dx" in found else {})
+        return found | (
+            {"dx": jnp.moveaxis(found["dx"], -1, -1 - self.rank)} if "dx" in found else {}
+        )
 
     def with_ordinary_weights(self, arrays: Arrays) -> tuple[Self, Arrays]:
         arrays = dict(arrays)

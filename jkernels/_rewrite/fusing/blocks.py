@@ -37,7 +37,7 @@ def _can_join(node: Node) -> bool:
     if not isinstance(op := node.op, Forward) or not layer.of_op(node) or op.x_first:
         return False
     x = node.operands["x"].aval
-    return moves.is_plain(x) and x.ndim == op.rank + 2 and op.implementation in (None, "cpu")
+    return moves.is_plain_float(x) and x.ndim == op.rank + 2 and op.implementation in (None, "cpu")
 
 
 def _options(graph: Graph, node: Node) -> Iterator[_Option]:

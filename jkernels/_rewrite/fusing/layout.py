@@ -49,7 +49,9 @@ def to_channels_last(graph: Graph) -> None:
     for node, plan in plans.items():
         if node in chosen:
             inputs = [as_last(node, *pair) for pair in zip(node.inputs, plan.inputs, strict=True)]
-            found = zip(plan.build(graph, inputs), plan.outputs, strict=True)
+            pairs = zip(node.outputs, plan.outputs, strict=True)
+            axes = [axis if value.users else None for value, axis in pairs]
+            found = zip(plan.build(graph, inputs), axes, strict=True)
             graph.replace(node.outputs, [as_before(node, *pair) for pair in found])
 
 
@@ -98,7 +100,8 @@ def _useful(plans: Plans) -> Plans:
         is_end = plan.is_cancelled and plan.inputs != [None]
         pairs = zip(node.outputs, plan.outputs, strict=True)
         leads_on = any(_reads_moved(kept, user, *pair) for pair in pairs for user in pair[0].users)
-        if node.op or node.name in sinking.REDUCTIONS or is_end or leads_on:
+        is_unread = not any(value.users and value.aval.size for value in node.outputs)
+        if node.op or node.name in sinking.REDUCTIONS or is_end or leads_on or is_unread:
             kept[node] = plan
     return dict(reversed(kept.items()))
 

@@ -72,11 +72,17 @@ def keep_inputs(graph: Graph) -> None:
         if not isinstance(node.op, Forward) or not layer.of_op(node) or node.op.channels_first:
             continue
         moved = moves.reshaped_from(x := node.operands["x"])[-1]
-        if not (transposing := moved.made_by("transpose")) or node.op.x_first or not moves.is_plain(x.aval):
+        if (
+            not (transposing := moved.made_by("transpose"))
+            or node.op.x_first
+            or not moves.is_plain(x.aval)
+        ):
             continue
         (source,), order = transposing.inputs, transposing.params["permutation"]
         axis = order[-1]
-        is_to_last = order == sinking.last(range(len(order)), axis) and moved.shape[-1] == x.shape[-1]
+        is_to_last = (
+            order == sinking.last(range(len(order)), axis) and moved.shape[-1] == x.shape[-1]
+        )
         is_by_image = math.prod(source.shape[axis:]) == math.prod(x.shape[-1 - node.op.rank :])
         if is_to_last and is_by_image and moves.reshaped_from(source)[-1] in graph.inputs:
             op = node.op.replace(x_first=True)

@@ -24,6 +24,7 @@ _WINDOW = "window_dimensions", "window_strides", "padding"
 # Parameters that have an entry for each axis.
 _FOR_EACH_AXIS = {
     "pad": ("padding_config",),
+    "tile": ("reps",),
     "slice": ("start_indices", "limit_indices", "strides"),
     "select_and_scatter_add": _WINDOW,
     "reduce_window_max": (*_WINDOW, "base_dilation", "window_dilation"),

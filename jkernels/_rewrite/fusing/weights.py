@@ -58,12 +58,12 @@ def multiply_as_stored(graph: Graph) -> None:
 
 
 def _stored(w: Value, axes: tuple) -> tuple[Value, tuple[int, ...]] | None:
-    """The array that w was transposed from, if moving these axes undoes that; and the shape then."""
+    """What w was transposed from, if moving these axes undoes that; and the shape then."""
     nodes, source = [], w
     while (node := source.producer) and (node.name == "transpose" or moves.is_reshape(node)):
         nodes.append(node)
         source = node.inputs[0]
-    if all(map(moves.is_reshape, nodes)) or not moves.is_plain(source.aval):
+    if all(map(moves.is_reshape, nodes)) or not moves.is_plain_float(source.aval):
         return None
     view = array = np.empty(source.shape, bool)  # NumPy's strides follow the moves.
     for node in reversed(nodes):

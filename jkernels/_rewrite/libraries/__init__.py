@@ -17,8 +17,9 @@ import numpy as np
 
 from jkernels._rewrite import trace
 from jkernels._rewrite.libraries import keras, state
-from jkernels._rewrite.libraries.state import Stage
+from jkernels._rewrite.stage import Stage
 
+MIN_EAGER_ELEMENTS = 2**16  # of the arguments. With fewer, tracing takes longer than it saves.
 _MODELS = {"equinox": "Module", "flax.nnx": "Module", "flax.linen": "Module", "keras": "Layer"}
 _traced_model = contextvars.ContextVar[Any]("the model whose method is being traced", default=None)
 
@@ -82,7 +83,9 @@ def _subclass(base: Any, stage: Stage) -> type:
 
         @functools.wraps(base.apply)
         def apply(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return _call(_view(self, base).apply, args, kwargs, stage)
+            plain = _view(self, base).apply
+            is_traced = trace.is_staged() or _repays_tracing((args[1:], kwargs), stage)
+            return _call(plain, args, kwargs, stage) if is_traced else plain(*args, **kwargs)
 
         members["apply"] = apply
     return type(base)(base.__name__, (base,), members)
@@ -119,12 +122,12 @@ def _method(base: Any, name: str, stage: Stage, is_main: bool) -> Callable[..., 
         nonlocal can_trace
         if self is _traced_model.get() or (library == "flax.linen" and _may_change(self)):
             return plain(self, *args, **kwargs)
+        # A Keras method may call `fit`, which would lose the weights if it failed in a trace.
+        is_safe = is_main or (can_trace and library != "keras")
+        if not (trace.is_staged() or (is_safe and _repays_tracing((args, kwargs), stage))):
+            return plain(self, *args, **kwargs)
         if is_main:
             return _call(traced, (self, *args), kwargs, stage)
-        # A Keras method may call `fit`, which would lose the weights if it failed in a trace.
-        may_try = can_trace and library != "keras" and _has_arrays((args, kwargs))
-        if not (may_try or trace.is_staged()):
-            return plain(self, *args, **kwargs)
         try:
             return _call(traced, (self, *args), kwargs, stage)
         except (TypeError, jax.errors.JAXIndexError):
@@ -140,5 +143,8 @@ def _may_change(module: Any) -> bool:
     return module.scope is None or bool(module.scope.mutable or module.scope.rngs)
 
 
-def _has_arrays(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(tree))
+def _repays_tracing(arguments: Any, stage: Stage) -> bool:
+    """For a call with no `jit` around it. A kernel that was asked for always runs."""
+    arrays = [a for a in jax.tree.leaves(arguments) if isinstance(a, jax.Array | np.ndarray)]
+    is_asked = bool(arrays) and stage != Stage()
+    return is_asked or sum(array.size for array in arrays) >= MIN_EAGER_ELEMENTS

@@ -14,8 +14,7 @@ import jax
 
 from jkernels._rewrite import trees
 from jkernels._rewrite.libraries import arguments, keras, nnx
-
-Stage = Callable[[Callable[[], Any]], Any]  # traces a thunk, and returns its result's values
+from jkernels._rewrite.stage import Stage
 
 # These are faults of tracing, so a plain call would not have stopped there.
 _TRACING_ERRORS = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
