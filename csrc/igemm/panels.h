@@ -46,8 +46,8 @@ class Panels {
   // The panels lie chunk.rows() rows apart.
   void Pack(const Slice& s, const Chunk& chunk, float* to) {
     const Index panel_step = chunk.rows() * uk_.panel, rows = chunk.depth.size();
-    if (p_.planar_weights) return PackChannelsFirst(s, chunk, to);
-    if (p_.mirrors_weights) return PackMirrored(s, chunk, to);
+    if (is_planar_) return PackChannelsFirst(s, chunk, to);
+    if (is_mirrored_) return PackMirrored(s, chunk, to);
     const Place place = Find(s);
     for (Index i = chunk.segments.first; i < chunk.segments.end; ++i, to += rows * uk_.panel) {
       const Index at = place.at + (chunk.starts[i] + chunk.depth.first) * place.row_step;
@@ -69,10 +69,10 @@ class Panels {
 
   // Fetches so many adjacent rows of each panel.
   Lookahead Ahead(const Slice& s, Index first_row, Index rows) const {
-    if (p_.planar_weights && !p_.is_prepared) return {};
+    if (is_planar_) return {};
     const auto start = reinterpret_cast<std::uintptr_t>(p_.stored_weights.data);
     const Index bytes = Bytes(p_.stored_weights.type);
-    if (p_.mirrors_weights) {
+    if (is_mirrored_) {
       const Rows r = Mirrored(s, first_row, rows);
       return {start + r.at * bytes, CeilDiv(r.count, uk_.panel), uk_.panel * bytes, r.rows,
               r.step * bytes};
@@ -137,6 +137,10 @@ class Panels {
   const Problem& p_;
   const Microkernels& uk_;
   const Index depth_;
+  // With one tap and one group, channels-first weights lie as mirrored ones do.
+  const bool is_first_ = p_.planar_weights && !p_.is_prepared;
+  const bool is_planar_ = is_first_ && Taps(p_) * p_.groups > 1;
+  const bool is_mirrored_ = !is_planar_ && (is_first_ || p_.mirrors_weights);
   Reusable& transposed_;
   std::optional<Transposer> transposer_;
 };

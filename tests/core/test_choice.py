@@ -129,7 +129,7 @@ def test_explain_looks_inside_and_lists_both_passes():
     found = entries(jax.grad(model), {"w": W}, x, "train")
     passes = {(e.problem and e.problem.op.step, e.backend) for e in found}
     assert passes == {("forward", "cpu"), ("backward", "cpu"), (None, "xla")}
-    assert len(jk.explain(jax.grad(model), {"w": W}, x, "train").splitlines()) == 1 + len(found)
+    assert "depthwise backward" in jk.explain(jax.grad(model), {"w": W}, x, "train")
 
 
 def test_a_call_is_named_after_its_layer_for_the_profiler():

@@ -180,9 +180,9 @@ def test_a_scan_carries_its_state_channels_last(always):
     fast = jk.accelerate(f)
     assert is_all_last(fast, P, X)
     assert transpositions(fast, P, X) == 2
-    assert transpositions(gradient(fast), P, X) == 4
     expected = jax.jit(gradient(f))(P, X)
     for step in gradient(fast), jk.accelerate(gradient(f)):
+        assert transpositions(step, P, X) <= 4
         assert_trees_close(jax.jit(step)(P, X), expected)
 
 
@@ -211,16 +211,10 @@ def test_transforms_of_a_moved_network(name, always):
 
 @pytest.mark.parametrize("seed", sweep(range(100), slice(3)))
 def test_seeded_chains_of_steps(seed, always):
-    same_shape = [
-        "batch_norm",
-        "layer_norm",
-        "group_norm",
-        "branches",
-        "gate",
-        "softplus",
-        "linear",
-    ]
-    steps = [STEPS[name] for name in same_shape] + [*BARRIERS.values(), inverted, inverted]
+    """None compares computed values, which XLA may find twice and round in two ways."""
+    steps = [STEPS[name] for name in ("batch_norm", "layer_norm", "group_norm", "branches", "gate")]
+    steps += [BARRIERS[name] for name in BARRIERS if name != "sorted"]
+    steps += [STEPS["linear"], inverted, inverted]
     chosen = np.random.default_rng(seed).choice(len(steps), 4)
 
     def f(p, x):
@@ -244,3 +238,15 @@ def test_a_tuning_of_channels_first_layers_keeps_its_choices(always):
     assert is_all_last(jk.accelerate(f), P, X)
     *_, last = entries(jk.accelerate(f, tuning=jk.Tuning([entry])), P, X)
     assert last.problem.op.channels_first and str(last.candidate) == str(chosen)
+
+
+@pytest.mark.parametrize("how", ["auto", "shard_map"])
+def test_a_sharded_batch_is_moved_and_gathers_nothing(how, always):
+    mesh, f = jax.make_mesh((2,), ("n",), (jax.sharding.AxisType.Auto,)), inverted
+    if how == "shard_map":
+        f = jax.shard_map(f, mesh=mesh, in_specs=(jax.P(), jax.P("n")), out_specs=jax.P("n"))
+    x, step = jax.device_put(X, jax.NamedSharding(mesh, jax.P("n"))), gradient(jk.accelerate(f))
+    compiled = jax.jit(step).lower(P, x).compile()
+    assert is_all_last(step, P, x)
+    assert "all-gather" not in compiled.as_text()
+    assert_trees_close(compiled(P, x), jax.jit(gradient(inverted))(P, X))

@@ -16,6 +16,7 @@ import pytest
 
 import jkernels as jk
 from jkernels._rewrite import eager
+from jkernels._rewrite.explain import entries
 from tests.kernels import backends, epilogues
 from tests.plain import X, assert_trees_close
 
@@ -337,3 +338,31 @@ def test_a_linen_module_stays_one():
     for method in ("encode", Model.encode, fast.encode):
         assert epilogues(fast.apply, variables, X, method=method) == [("bias", "clamp")]
     assert backends(fast.bind(variables).encode, X) == ["cpu"]
+
+
+def test_an_equinox_network_runs_channels_last():
+    import equinox as eqx
+
+    nn, key = eqx.nn, jax.random.key(0)
+    model = nn.Sequential(
+        [
+            nn.Conv2d(16, 32, 3, padding=1, key=key),
+            nn.GroupNorm(4, 32),
+            nn.Lambda(jax.nn.silu),
+            nn.Conv2d(32, 32, 3, padding=1, padding_mode="CIRCULAR", key=key),
+            nn.AvgPool2d(2, 2),
+            nn.Conv2d(32, 32, 3, key=key),
+            nn.Lambda(jnp.ravel),
+            nn.MLP(32 * 10 * 10, 8, 64, 1, jnp.tanh, key=key),
+        ]
+    )
+    x = np.random.default_rng(0).standard_normal((8, 16, 24, 24), np.float32)
+    step = eqx.filter_grad(lambda model, x: sine_loss(jax.vmap(model)(x)))
+    expected = eqx.filter_jit(step)(model, x)
+    for f, own in (step, jk.accelerate(model)), (jk.accelerate(step), model):
+        found = entries(f, own, x)
+        assert [(e.backend, e.problem.op.channels_last()) for e in found] == [("cpu", None)] * len(
+            found
+        )
+        assert len(found) >= 11
+        assert_trees_close(*map(jax.tree.leaves, (eqx.filter_jit(f)(own, x), expected)))

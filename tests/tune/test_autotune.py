@@ -12,6 +12,7 @@ import jkernels as jk
 from jkernels import _tune
 from jkernels._backends.cpu.dwconv import NHWC, Nhwc
 from jkernels._core import choice
+from jkernels._rewrite.explain import entries
 from jkernels._tune import passes, search
 from jkernels._tune.trial import Trial
 from tests.plain import assert_trees_close
@@ -37,7 +38,7 @@ def test_a_training_step(capsys, tmp_path):
 
     tuning.save(tmp_path / "tuning.json")
     fast = jk.accelerate(step, tuning=tuning)
-    assert jk.explain(fast, P, X).count("as tuned") == 6
+    assert [entry.notes for entry in entries(fast, P, X)] == [["as tuned"]] * 6
     assert_trees_close(found := jax.jit(fast)(P, X), step(P, X))
     again = jk.accelerate(step, tuning=jk.Tuning.load(tmp_path / "tuning.json"))
     jax.tree.map(np.testing.assert_array_equal, jax.jit(again)(P, X), found)

@@ -3,8 +3,8 @@
     scan(transpose -> layers -> transpose)  =>  transpose -> scan(layers) -> transpose
     scan(reshape an input -> layer)         =>  reshape -> scan(layer)
 
-The first keeps the carry channels-last. Without the second, training would stack a copy of the
-input at each step.
+The first keeps channels-last the carry, and what a forward loop stacks for its backward one. Without
+the second, training would stack a copy of the input at each step.
 """
 
 from collections.abc import Callable
@@ -26,20 +26,24 @@ class _Form(NamedTuple):
 
     def of(self, array: Any, inner: tuple[int, ...]) -> Any:
         if self.axis is not None:
-            return jnp.moveaxis(array, self.axis, -1)
+            return jnp.moveaxis(array, self.axis - len(inner), -1)
         return array.reshape(*array.shape[: array.ndim - len(inner)], *self.shape)
 
     def undone(self, array: Any, inner: tuple[int, ...]) -> Any:
-        return array.reshape(inner) if self.axis is None else jnp.moveaxis(array, -1, self.axis)
+        if self.axis is not None:
+            return jnp.moveaxis(array, -1, self.axis - len(self.shape))
+        return array.reshape(inner)
 
 
 def hoist_moves(graph: Graph, rewritten: Callable[[Any], Any]) -> None:
-    for node in [*graph.nodes] if graph.target.takes_networks else ():
+    for node in graph.in_order() if graph.target.takes_networks else ():
         if node.name == "scan" and node in graph.nodes and not node.eqn.effects:
-            body = rewritten(node.params["jaxpr"])
-            inputs, results = _forms(node, Graph(body.jaxpr))
-            if inputs:
-                _hoist(graph, node, body, inputs, results, rewritten)
+            for _ in range(2):  # Once the carry is moved, so may be what is made of it.
+                body = rewritten(node.params["jaxpr"])
+                inputs, results = _forms(node, Graph(body.jaxpr))
+                if not inputs and not results:
+                    break
+                node = _hoist(graph, node, body, inputs, results, rewritten)
 
 
 def _forms(node: Node, body: Graph) -> tuple[dict[int, _Form], dict[int, _Form]]:
@@ -61,10 +65,24 @@ def _forms(node: Node, body: Graph) -> tuple[dict[int, _Form], dict[int, _Form]]
 
     is_last = all(getattr(own.op, "x_first", False) or not own.op.channels_last() for own in ops)
     axes = layout.channel_axes(body)[0] if ops and is_last else {}
-    for place, result in carry.items():
-        if layout.moved_elements(value := body.results[result], axes.get(value)):
-            inputs[place] = _Form(sinking.last(value.shape, axes[value]), axes[value])
-    return inputs, {carry[place]: form for place, form in inputs.items() if place in carry}
+    results = {}
+    for place, value in enumerate(body.results):
+        is_kept = place in carried or {user.name for user in node.outputs[place].users} == {"scan"}
+        if is_kept and layout.moved_elements(value, axes.get(value)):
+            results[place] = _Form(sinking.last(value.shape, axes[value]), axes[value])
+    inputs |= {place: results[result] for place, result in carry.items() if result in results}
+    for place, (outer, inner) in enumerate(zip(node.inputs, body.inputs, strict=True)):
+        if ops and outer.shape != inner.shape and (axis := _moved_from_last(outer)):
+            inputs[place] = _Form(sinking.last(inner.shape, axis - 1), axis - 1)
+    return inputs, results
+
+
+def _moved_from_last(value: Value) -> int | None:
+    """The axis, if a transposition made the value by putting its last axis there."""
+    order = value.made_by("transpose").params["permutation"] if value.made_by("transpose") else ()
+    axis = order.index(len(order) - 1) if order else None
+    is_moved = sinking.last(order, axis) == tuple(range(len(order)))
+    return axis if is_moved and moves.is_plain(value.aval) else None
 
 
 def _hoist(
@@ -74,8 +92,8 @@ def _hoist(
     inputs: dict[int, _Form],
     results: dict[int, _Form],
     rewritten: Callable[[Any], Any],
-) -> None:
-    """The new body undoes the moves, and rewriting it cancels each pair."""
+) -> Any:
+    """Returns the new loop. Its body undoes the moves, and rewriting that cancels each pair."""
 
     def new_body(*arrays: Any) -> list[Any]:
         given = list(arrays)
@@ -86,12 +104,21 @@ def _hoist(
 
     outer, inner, types = list(node.inputs), list(body.in_avals), [v.aval for v in node.outputs]
     for place, form in inputs.items():
-        (outer[place],) = graph.splice(node, _Form.of, form, outer[place], inner[place].shape)
+        given, shape = outer[place], inner[place].shape
+        if form.axis is not None and _moved_from_last(given) == form.axis + given.aval.ndim - len(
+            shape
+        ):
+            (outer[place],) = given.made_by("transpose").inputs
+        else:
+            (outer[place],) = graph.splice(node, _Form.of, form, given, shape)
         inner[place] = moves.reshaped_type(inner[place], form.shape)
     for place, form in results.items():
-        types[place] = moves.reshaped_type(types[place], form.shape)
+        steps = types[place].shape[: -len(form.shape)]
+        types[place] = moves.reshaped_type(types[place], (*steps, *form.shape))
     jaxpr = rewritten(nested.trace(node.eqn, new_body, *inner))
     found = list(graph.copy(node, outer, types, jaxpr=jaxpr))
+    loop = found[0].producer
     for place, form in results.items():
         (found[place],) = graph.splice(node, _Form.undone, form, found[place], ())
     graph.replace(node.outputs, found)
+    return loop

@@ -52,11 +52,18 @@ class BackwardPass:
         read_too = (v for own in nodes for v in own.inputs if not v.producer)
         inputs = [v for v in dict.fromkeys([*moving, *read_too]) if not isinstance(v.atom, Literal)]
         inner = _following(layer.inputs[0], nodes) - {*layer.outputs}
-        for dy in self._cotangents([*inner, *moving], layer.result.aval):
+
+        def ends_from(dy: Value) -> list[_End]:
             pattern, match = self._match(layer, nodes, inputs, len(moving), dy)
             ends = [*_ends(pattern, match, moving, layer.result.producer)]
             kept = {*layer.outputs, *(end.value for end in ends)}
-            if ends and _is_private(inner, kept, match.nodes | {*nodes}):
+            return ends if ends and _is_private(inner, kept, match.nodes | {*nodes}) else []
+
+        # Weights that many layers share lead to all of their cotangents, so they are tried last.
+        for values in ([*inner, layer.inputs[0]], moving[1:]):
+            found = ((dy, ends_from(dy)) for dy in self._cotangents(values, layer.result.aval))
+            dy, ends = max(found, key=lambda pair: len(pair[1]), default=(layer.result, []))
+            if ends:
                 self._replace(layer, dy, ends)
                 return True
         return False

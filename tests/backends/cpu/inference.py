@@ -70,6 +70,19 @@ class Layer(Named):
         return Trial(kernel, *_prepared(op, arrays, panel * (self.form == "prepared")), {"y": y})
 
 
+@dataclasses.dataclass(frozen=True)
+class WeightsFirst(Layer):
+    """A channels-last layer whose w and dw are channels-first."""
+
+    def trial(self, panel):
+        def moved(arrays):
+            own = arrays.keys() & {"w", "dw"}
+            return arrays | {name: np.moveaxis(arrays[name], (-1, -2), (0, 1)) for name in own}
+
+        kernel, op, arrays, expected = super().trial(panel)
+        return Trial(kernel, op.replace(weights_first=True), moved(arrays), moved(expected))
+
+
 @functools.lru_cache(maxsize=4)
 def _drawn(fused):
     arrays, dy = fused.draw()
@@ -193,4 +206,7 @@ BLOCKS = [
     ]
     for prepared in (False, True)
 ]
-ALL = IGEMMS + WINOGRADS + BLOCKS
+_LAST = [own for own in IGEMMS + WINOGRADS if own.case.layout == "channels_last"]
+_LAST = [own for own in _LAST if own.form != "prepared"]
+WEIGHTS_FIRST = [WeightsFirst(own.case, own.algorithm, own.steps, own.form) for own in _LAST[::4]]
+ALL = IGEMMS + WINOGRADS + BLOCKS + WEIGHTS_FIRST

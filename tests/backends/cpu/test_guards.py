@@ -10,12 +10,13 @@ import pytest
 import jkernels as jk
 from jkernels._backends.cpu import library
 from jkernels._backends.cpu.fir import FFT, FIR
+from jkernels._backends.cpu.gemm import GEMM
 from jkernels._backends.cpu.igemm import IGEMM, WINOGRAD
 from tests import structured
 from tests.backends.cpu.cases import kernels_for
 from tests.backends.cpu.guards import DENSE, FFT_TRIALS, LONG, PLANES, WINOGRAD_TRIALS, Structured
 from tests.backends.cpu.inference import TAILS
-from tests.cases import Case, assert_close
+from tests.cases import Case, assert_close, sweep
 from tests.epilogues import Fused
 from tests.kernels import fixed, on_kernels
 
@@ -158,3 +159,16 @@ def test_what_is_not_finite_in_x_reaches_only_the_taps_that_meet_it(case, value)
     assert 0 < np.isfinite(expected).mean() < 1
     for kernel in kernels_for(case.problem("cpu")):
         assert_close(passes(case, kernel, x, w, None, dy)[2], expected, name=kernel.name)
+
+
+@pytest.mark.parametrize("kernel", [WINOGRAD, IGEMM, GEMM], ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("trial", sweep(WINOGRAD_TRIALS[:60], slice(3, None, 19)), ids=str)
+def test_channels_first_weights_of_a_channels_last_layer(trial, kernel):
+    x, w, _, dy = trial.arrays
+    op = trial.case.problem("cpu").op.replace(weights_first=True)
+
+    def both_ways(x, w, dy):
+        y, pull_back = jax.vjp(lambda x, w: op(x=x, w=jnp.moveaxis(w, (-1, -2), (0, 1))), x, w)
+        return y, *pull_back(dy)
+
+    trial.check(*on_kernels(both_ways, "cpu", fixed(kernel, ISAS[0]))(x, w, dy))
