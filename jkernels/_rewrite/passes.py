@@ -20,7 +20,7 @@ def _hoist_moves(graph: Graph) -> None:
     loops.hoist_moves(graph, Compiler(graph.target).in_loop.jaxpr)
 
 
-# These find the ops. The others have work only in a graph that has some.
+# These find the ops. The others leave alone a graph that has none, even in its loops.
 FIRST_PASSES = (raising.raise_ops, _hoist_moves)
 PASSES = (
     layout.to_channels_last,
@@ -75,7 +75,7 @@ class Compiler:
             graph = Graph(jaxpr, self.target, consts)
             for run in FIRST_PASSES:
                 run(graph)
-            for run in PASSES if any(node.op for node in graph.nodes) else ():
+            for run in PASSES if graph.is_changed or any(node.op for node in graph.nodes) else ():
                 run(graph)
             if graph.is_changed:
                 return graph.jaxpr(lambda eqn: _as_call(self._within(eqn)))

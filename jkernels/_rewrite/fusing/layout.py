@@ -77,10 +77,18 @@ def _plan(node: Node, axes: dict[Value, int]) -> Moved | None:
     if followed := [value for value in node.inputs if value in axes]:
         largest = max(followed, key=lambda value: value.aval.size)
         return None if node.eqn.effects else sinking.through(node, largest, axes[largest])
-    if node.name != "transpose":
+    if moved_from_last(node) is None:
         return None
-    plan = sinking.through(node, node.inputs[0], node.inputs[0].aval.ndim - 1)
-    return plan if plan and plan.is_cancelled else None
+    return sinking.through(node, node.inputs[0], node.inputs[0].aval.ndim - 1)
+
+
+def moved_from_last(node: Node | None) -> int | None:
+    """If it is a transposition that only moves the last axis: to where."""
+    if not node or node.name != "transpose" or not moves.is_plain(node.outputs[0].aval):
+        return None
+    order = node.params["permutation"]
+    axis = order.index(len(order) - 1)
+    return axis if sinking.last(order, axis) == tuple(range(len(order))) else None
 
 
 def _not_last(values: list[Value], axes: Any) -> list[int | None]:

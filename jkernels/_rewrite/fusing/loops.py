@@ -72,17 +72,9 @@ def _forms(node: Node, body: Graph) -> tuple[dict[int, _Form], dict[int, _Form]]
             results[place] = _Form(sinking.last(value.shape, axes[value]), axes[value])
     inputs |= {place: results[result] for place, result in carry.items() if result in results}
     for place, (outer, inner) in enumerate(zip(node.inputs, body.inputs, strict=True)):
-        if ops and outer.shape != inner.shape and (axis := _moved_from_last(outer)):
+        if ops and outer.shape != inner.shape and (axis := layout.moved_from_last(outer.producer)):
             inputs[place] = _Form(sinking.last(inner.shape, axis - 1), axis - 1)
     return inputs, results
-
-
-def _moved_from_last(value: Value) -> int | None:
-    """The axis, if a transposition made the value by putting its last axis there."""
-    order = value.made_by("transpose").params["permutation"] if value.made_by("transpose") else ()
-    axis = order.index(len(order) - 1) if order else None
-    is_moved = sinking.last(order, axis) == tuple(range(len(order)))
-    return axis if is_moved and moves.is_plain(value.aval) else None
 
 
 def _hoist(
@@ -104,13 +96,7 @@ def _hoist(
 
     outer, inner, types = list(node.inputs), list(body.in_avals), [v.aval for v in node.outputs]
     for place, form in inputs.items():
-        given, shape = outer[place], inner[place].shape
-        if form.axis is not None and _moved_from_last(given) == form.axis + given.aval.ndim - len(
-            shape
-        ):
-            (outer[place],) = given.made_by("transpose").inputs
-        else:
-            (outer[place],) = graph.splice(node, _Form.of, form, given, shape)
+        (outer[place],) = graph.splice(node, _Form.of, form, outer[place], inner[place].shape)
         inner[place] = moves.reshaped_type(inner[place], form.shape)
     for place, form in results.items():
         steps = types[place].shape[: -len(form.shape)]
