@@ -50,11 +50,11 @@ class Site(NamedTuple):
 
 def entries(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Entry]:
     """The ops and the convolutions of a call."""
-    found = (s for s in sites(fn, args, kwargs) if s.node.op or s.node.name == nested.LAYERS[0])
+    found = (s for s in sites_of(fn, args, kwargs) if s.node.op or s.node.name == nested.LAYERS[0])
     return [entry for site in found for entry in of_layer(site)]
 
 
-def sites(fn: Callable[..., Any], args: tuple, kwargs: dict) -> list[Site]:
+def sites_of(fn: Callable[..., Any], args: tuple, kwargs: dict) -> list[Site]:
     """Every node of a call that holds no program of its own, nested ones too."""
     fn, args = keras.as_predicted(fn, args)
     leaves, structure = jax.tree.flatten(nnx.as_pytree((args, kwargs)))

@@ -42,6 +42,11 @@ class Value:
         return self.producer if self.producer and self.producer.name in names else None
 
 
+def constant(array: Any) -> Value:
+    """A NumPy array that the program is to hold."""
+    return Value(jax.core.ShapedArray(array.shape, array.dtype), known=array)
+
+
 @dataclasses.dataclass(eq=False)
 class Node:
     eqn: Any  # for the primitive, its parameters and its source. The graph's results have none.

@@ -3,6 +3,7 @@
 import bisect
 import collections
 import math
+import re
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,15 +12,19 @@ import jax
 
 from jkernels._core import cdiv
 from jkernels._core.tuning import table
-from jkernels._rewrite import explain as found
 from jkernels._rewrite import moves, nested
-from jkernels._rewrite.explain import Entry, Site
+from jkernels._rewrite.explain import Entry, Site, of_layer, sites_of
 from jkernels._rewrite.fusing import sinking
 
 WIDTH = 120
+_COPIES: tuple[str, ...]
 _COPIES = ("transpose", "concatenate", "pad", "gather", "scatter-add", "slice", "split", "rev")
+_COPIES += ("stack", "unstack", "tile", "dynamic_slice", "dynamic_update_slice")
+_FREE: tuple[str, ...]
+_FREE = ("reshape", "squeeze", "broadcast_in_dim", "iota", "pvary", "pcast", "device_put", "name")
+_FREE += ("empty", "empty2")
 
-Rows = dict[tuple[str, ...], list[int]]  # the count and the operations of each distinct row
+Rows = dict[tuple[str, ...], tuple[int, int]]  # the count and the operations of each distinct row
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
@@ -28,17 +33,16 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     `fn` is traced and not run, so `jax.ShapeDtypeStruct`s may stand in for arrays. To see the
     backward pass too, explain `jax.grad` of a function. For a Keras model it shows `predict`.
     """
-    sites = found.sites(fn, args, kwargs)
+    sites = sites_of(fn, args, kwargs)
     layers = [site for site in sites if site.node.name in nested.LAYERS]
-    entries = [(entry, site.count) for site in layers for entry in found.of_layer(site)]
+    entries = [(entry, site.count) for site in layers for entry in of_layer(site)]
     if not entries:
         return "No convolutions."
     ours, left = Rows(), Rows()
     for entry, count in entries:
         rows = left if entry.backend == "xla" else ours
-        sums = rows.setdefault(_cells(entry), [0, 0])
-        sums[:] = sums[0] + _number(count), sums[1] + _number(count * entry.operations)
-    left |= _elementwise(sites)
+        _count(rows, _cells(entry), count, count * entry.operations)
+    left |= _other_arithmetic(sites)
     on_kernels, on_xla = (sum(work for _, work in rows.values()) for rows in (ours, left))
     total = max(on_kernels + on_xla, 1)
     lines = [
@@ -70,7 +74,7 @@ def _is_at_least(size: Any, least: int) -> bool:
 
 
 def _cells(entry: Entry) -> tuple[str, ...]:
-    title = entry.title.replace(" forward of ", " of ").replace(", kernel 1x1", "")
+    title = re.sub(r" forward|, kernel 1(x1)*\b", "", entry.title)
     if entry.problem and entry.problem.op.name == "convolution":
         op, groups = entry.problem.op, entry.problem.groups
         outputs = op.in_per_group if op.transposed else op.out_per_group
@@ -80,14 +84,26 @@ def _cells(entry: Entry) -> tuple[str, ...]:
     return title, kernel, " ".join(entry.fused), "; ".join(entry.notes)
 
 
-def _elementwise(sites: list[Site]) -> Rows:
-    sizes = collections.Counter[str]()
+def _other_arithmetic(sites: list[Site]) -> Rows:
+    """One operation for each element, but in a Fourier transform."""
+    rows, elementwise = Rows(), collections.Counter[str]()
     for _, node, count, _ in sites:
+        types = [value.aval for value in (*node.inputs, *node.outputs)]
+        size = max((_number(count * getattr(own, "size", 0)) for own in types), default=0)
         if node.name in sinking.ELEMENTWISE or node.name in sinking.REDUCTIONS:
-            values = *node.inputs, *node.outputs
-            sizes[node.name] += max(_number(count * value.aval.size) for value in values)
-    names = ", ".join(name for name, _ in sizes.most_common(4))
-    return {(f"elementwise: {names}", "", "", ""): [1, sizes.total()]} if sizes else {}
+            elementwise[node.name] += size
+        elif node.name not in (*nested.LAYERS, *_COPIES, *_FREE):
+            lengths = map(_number, node.params.get("fft_lengths", ()))
+            each = max(round(5 * math.log2(max(math.prod(lengths), 1))), 1)
+            _count(rows, (node.name, "", "", ""), count, each * size)
+    if names := ", ".join(name for name, _ in elementwise.most_common(4)):
+        _count(rows, (f"elementwise: {names}", "", "", ""), 1, elementwise.total())
+    return rows
+
+
+def _count(rows: Rows, cells: tuple[str, ...], count: Any, operations: Any) -> None:
+    before = rows.get(cells, (0, 0))
+    rows[cells] = before[0] + _number(count), before[1] + _number(operations)
 
 
 def _section(title: str, rows: Rows, total: int) -> Iterator[str]:

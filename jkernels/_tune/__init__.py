@@ -87,7 +87,7 @@ def autotune(
 
 def passes(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Pass]:
     """The distinct ones, from that which moves the most in all to that which moves the least."""
-    sites = explain.sites(accelerate(fn, tuning=_EveryKernel()), args, kwargs)
+    sites = explain.sites_of(accelerate(fn, tuning=_EveryKernel()), args, kwargs)
     found, sizes = dict[Any, Pass](), collections.Counter[Any]()
     for site in (site for site in sites if site.node.op):
         problem, operands = site.problem(tuning=None), site.node.operands

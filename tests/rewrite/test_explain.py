@@ -59,3 +59,8 @@ def test_a_network_s_report_is_folded_and_fits_120_columns():
     assert len(rows) == len(set(rows))
     assert sum(float(row.split("%")[0]) for row in rows[1:]) == pytest.approx(100, abs=2)
     assert max(map(len, lines)) <= 120
+
+
+def test_an_operation_that_no_kernel_takes_is_listed():
+    text = jk.explain(jk.accelerate(lambda x, w: jnp.fft.fft2(conv(x, w), axes=(1, 2))), X, W)
+    assert text.split("Left to XLA")[1].splitlines()[2].split()[1:] == ["1", "fft"]

@@ -176,6 +176,11 @@ def test_a_method_of_a_subclass(keras):
         def encode(self, x):
             return self.conv(x)
 
+        def remember(self, x):
+            self.last = self.conv(x)
+
     expected = (model := Model()).encode(X)
     assert backends(jk.accelerate(model).encode, X) == ["cpu"]
     assert_trees_close(jax.jit(jk.accelerate(model).encode)(X), expected)
+    step = jax.jit(lambda x: jk.accelerate(model).remember(x) or model.last)
+    assert_trees_close(step(X), expected)

@@ -49,7 +49,7 @@ def gradient(f):
 
 def transpositions(f, *args):
     """Of arrays as large as a quarter of x, each as often as it runs. Weights have no batch."""
-    sites = [site for site in explain.sites(f, args, {}) if site.node.name == "transpose"]
+    sites = [site for site in explain.sites_of(f, args, {}) if site.node.name == "transpose"]
     large = (s for s in sites if not moves.is_reshape(s.node) and len(X) in s.node.inputs[0].shape)
     return sum(site.count for site in large if site.node.inputs[0].aval.size >= X.size // 4)
 

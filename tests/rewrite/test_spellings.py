@@ -96,7 +96,7 @@ def test_a_layer_and_its_steps_are_taken(name):
 )
 def test_weights_are_not_transposed(f, shapes):
     args = normal(*shapes)
-    nodes = [site.node for site in explain.sites(jk.accelerate(f), (*args,), {})]
+    nodes = [site.node for site in explain.sites_of(jk.accelerate(f), (*args,), {})]
     assert all(node.name != "transpose" or moves.is_reshape(node) for node in nodes)
     steps = (
         jax.grad(lambda *a, f=own: jnp.sin(f(*a)).sum(), (0, 1)) for own in (jk.accelerate(f), f)

@@ -3,8 +3,8 @@
     scan(transpose -> layers -> transpose)  =>  transpose -> scan(layers) -> transpose
     scan(reshape an input -> layer)         =>  reshape -> scan(layer)
 
-The first keeps channels-last the carry, and what a forward loop stacks for its backward one. Without
-the second, training would stack a copy of the input at each step.
+The first keeps channels-last the carry, and what a forward loop stacks for its backward one.
+Without the second, training would stack a copy of the input at each step.
 """
 
 from collections.abc import Callable

@@ -1,6 +1,5 @@
 """Spares each call the work on its weights: transposing them, and packing those that are known."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -8,7 +7,7 @@ from jkernels._core import sum_dtype
 from jkernels._ops.conv.op import Convolution
 from jkernels._ops.conv.passes import Forward
 from jkernels._rewrite import constants, layer, moves
-from jkernels._rewrite.graph import Graph, Node, Value
+from jkernels._rewrite.graph import Graph, Node, Value, constant
 
 
 def read_weights_as_stored(graph: Graph) -> None:
@@ -96,7 +95,7 @@ def _packed(graph: Graph, node: Node) -> tuple[Forward, dict[str, Value]] | None
     if not (panel := configuration.kernel.panel(problem, configuration)):
         return None
     op, panels = op.prepared(w, panel)
-    return op, operands | {"panels": _constant(panels)}
+    return op, operands | {"panels": constant(panels)}
 
 
 def _folded(row: Value) -> Value:
@@ -104,8 +103,4 @@ def _folded(row: Value) -> Value:
     if not row.producer or (array := constants.array(row)) is None:
         return row
     array = array.astype(sum_dtype(array.dtype))
-    return _constant(array) if np.isfinite(array).all() else row
-
-
-def _constant(array: np.ndarray) -> Value:
-    return Value(jax.core.ShapedArray(array.shape, array.dtype), known=array)
+    return constant(array) if np.isfinite(array).all() else row

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jkernels._rewrite import trace
+from jkernels._rewrite import trace, trees
 from jkernels._rewrite.libraries import keras, state
 from jkernels._rewrite.stage import Stage
 
@@ -111,11 +111,19 @@ def _method(base: Any, name: str, stage: Stage, is_main: bool) -> Callable[..., 
         return member.__get__(model, type(model))(*args, **kwargs)
 
     def traced(model: Any, *args: Any, **kwargs: Any) -> Any:
-        token = _traced_model.set(model)
+        token, before = _traced_model.set(model), dict(vars(model))
         try:
-            return plain(model, *args, **kwargs)
+            result = plain(model, *args, **kwargs)
         finally:
             _traced_model.reset(token)
+        changed = [value for key, value in vars(model).items() if value is not before.get(key)]
+        if (
+            library == "keras"
+            and not is_main
+            and any(map(trees.is_tracer, jax.tree.leaves(changed)))
+        ):
+            raise TypeError("it keeps an array in an attribute, which would outlive this trace")
+        return result
 
     @functools.wraps(getattr(base, name))
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
