@@ -62,8 +62,7 @@ def is_all_last(f, *args):
 @pytest.fixture
 def always(monkeypatch):
     """The layers are small, so that the tests are quick, and then the costs are close."""
-    monkeypatch.setattr(layout, "NEIGHBOURS_GAIN", 1e3)
-    monkeypatch.setattr(layout, "TRANSPOSING", 1e-3)
+    monkeypatch.setattr(layout, "_gain", lambda graph, region: 1)
 
 
 @jax.custom_jvp
@@ -155,8 +154,12 @@ def test_weights_are_read_as_they_lie_or_are_prepared(always):
 
 @pytest.mark.parametrize(
     ("x", "w"),
-    [((8, 96, 56, 56), (96, 1, 3, 3)), ((4, 2, 128, 128), (2, 2, 3, 3))],
-    ids=["lone", "few_channels"],
+    [
+        ((8, 96, 56, 56), (96, 1, 3, 3)),
+        ((4, 193, 4, 5), (104, 193, 3, 3)),
+        ((4, 2, 128, 128), (2, 2, 3, 3)),
+    ],
+    ids=["lone", "lone_and_small", "few_channels"],
 )
 def test_what_is_faster_as_it_is_stays(x, w):
     def f(x, w):
@@ -227,7 +230,9 @@ def test_seeded_chains_of_steps(seed, always):
     assert_trees_close(jax.jit(step)(P, X), jax.jit(gradient(f))(P, X))
 
 
-def test_a_tuning_of_channels_first_layers_keeps_its_choices(always):
+def test_a_tuning_of_channels_first_layers_keeps_its_choices(monkeypatch):
+    monkeypatch.setattr(layout, "NEIGHBOUR_GAIN", 1e3)
+
     def f(p, x):
         return conv(jnp.tanh(conv(x, p["w"])), p["w"])
 

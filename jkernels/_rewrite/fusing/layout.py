@@ -7,6 +7,7 @@ array channels-first, as far as sinking.py can take it. What is connected so is 
 moved as a whole, if that is expected to save more than the transpositions at its edges take.
 """
 
+import collections
 import math
 from typing import Any
 
@@ -20,9 +21,10 @@ from jkernels._rewrite.fusing.sinking import Moved
 from jkernels._rewrite.graph import Graph, Node, Value
 
 # In nanoseconds for each element: XLA's transposition, and an op that has no kernel.
-TRANSPOSING, WITHOUT_KERNEL = 0.3, 2.0
-# Channels-last layers also form blocks, and fuse more, which their own costs do not show.
-NEIGHBOURS_GAIN = 1.25
+TRANSPOSING, WITHOUT_KERNEL = 0.45, 2.0
+# Channels-last layers also form blocks, and fuse more, which their own costs do not show. This is
+# the share that they gain from each neighbour, and the most neighbours that count.
+NEIGHBOUR_GAIN, MAX_NEIGHBOURS = 0.05, 5
 
 Plans = dict[Node, Moved]
 
@@ -133,6 +135,25 @@ def _regions(plans: Plans) -> list[Plans]:
 
 def _gain(graph: Graph, region: Plans) -> float:
     """In nanoseconds."""
+    problems = [graph.target.problem(*_as_called(node)) for node in region if node.op]
+    if any(choice.is_tuned(problem, graph.target.tuning) for problem in problems):
+        return -math.inf  # The tuning's choice is for the layer as it is.
+    layers = max(collections.Counter("y" in own.results for own in problems).values(), default=1)
+    before = sum(map(_nanoseconds, problems))
+    after = sum(_nanoseconds(own.replace(op=own.op.channels_last())) for own in problems)
+    gain = before - after / (1 + NEIGHBOUR_GAIN * min(layers - 1, MAX_NEIGHBOURS))
+    saved = _elements_saved(region)
+    if saved < 0 and layers == 1 and all(own.op.name == "convolution" for own in problems):
+        gain = min(gain, 0)  # Its kernels transpose in cache, and the estimates err by more.
+    return gain + TRANSPOSING * saved
+
+
+def _as_called(node: Node) -> tuple:
+    return node.op, node.params["operands"][0], node.inputs[0].aval, node.params["results"]
+
+
+def _elements_saved(region: Plans) -> int:
+    """Those of the transpositions that are cancelled, less those of the ones at the edges."""
     made, edges, saved = set(), set(), 0
     for node, plan in region.items():
         for value, axis in zip(node.outputs, plan.outputs, strict=True):
@@ -142,16 +163,7 @@ def _gain(graph: Graph, region: Plans) -> float:
         saved += node.outputs[0].aval.size * (plan.is_cancelled and not moves.is_reshape(node))
     for node, plan in region.items():
         edges |= set(zip(node.inputs, plan.inputs, strict=True)) - made
-    gain = TRANSPOSING * (saved - sum(moved_elements(*edge) for edge in edges))
-    ops = [node for node in region if node.op]
-    for node in ops:
-        names, results = node.params["operands"], node.params["results"]
-        problem = graph.target.problem(node.op, names[0], node.inputs[0].aval, results)
-        if choice.is_tuned(problem, graph.target.tuning):
-            return -math.inf  # The tuning's choice is for the layer as it is.
-        after = _nanoseconds(problem.replace(op=problem.op.channels_last()))
-        gain += _nanoseconds(problem) - after / (NEIGHBOURS_GAIN if len(ops) > 1 else 1)
-    return gain
+    return saved - sum(moved_elements(*edge) for edge in edges)
 
 
 def moved_elements(value: Value, axis: int | None) -> int:
