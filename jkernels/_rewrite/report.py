@@ -17,12 +17,10 @@ from jkernels._rewrite.explain import Entry, Site, of_layer, sites_of
 from jkernels._rewrite.fusing import sinking
 
 WIDTH = 120
-_COPIES: tuple[str, ...]
-_COPIES = ("transpose", "concatenate", "pad", "gather", "scatter-add", "slice", "split", "rev")
-_COPIES += ("stack", "unstack", "tile", "dynamic_slice", "dynamic_update_slice")
-_FREE: tuple[str, ...]
-_FREE = ("reshape", "squeeze", "broadcast_in_dim", "iota", "pvary", "pcast", "device_put", "name")
-_FREE += ("empty", "empty2")
+_COPIES = {"transpose", "concatenate", "pad", "gather", "scatter-add", "slice", "split", "rev"}
+_COPIES |= {"stack", "unstack", "tile", "dynamic_slice", "dynamic_update_slice"}
+_FREE = {"reshape", "squeeze", "broadcast_in_dim", "iota", "empty", "empty2"}
+_FREE |= {"pvary", "pcast", "device_put", "name"}
 
 Rows = dict[tuple[str, ...], tuple[int, int]]  # the count and the operations of each distinct row
 

@@ -143,7 +143,8 @@ def _gain(graph: Graph, region: Plans) -> float:
     after = sum(_nanoseconds(own.replace(op=own.op.channels_last())) for own in problems)
     gain = before - after / (1 + NEIGHBOUR_GAIN * min(layers - 1, MAX_NEIGHBOURS))
     saved = _elements_saved(region)
-    if saved < 0 and layers == 1 and all(own.op.name == "convolution" for own in problems):
+    is_lone = layers == 1 and all(own.op.name == "convolution" for own in problems)
+    if is_lone and (saved < 0 or not any(plan.is_cancelled for plan in region.values())):
         gain = min(gain, 0)  # Its kernels transpose in cache, and the estimates err by more.
     return gain + TRANSPOSING * saved
 

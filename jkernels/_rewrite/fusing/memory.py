@@ -12,7 +12,7 @@ from jkernels._ops.conv.passes import Forward
 from jkernels._ops.norm import Norm
 from jkernels._rewrite import layer, moves
 from jkernels._rewrite.fusing import outputs, sinking
-from jkernels._rewrite.graph import Graph, Node
+from jkernels._rewrite.graph import Graph, Node, Value
 from jkernels._rewrite.layer import Layer
 
 _STEPS = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
@@ -69,26 +69,27 @@ def keep_inputs(graph: Graph) -> None:
     The loop has the input already, and would stack the transposed copies beside it.
     """
     for node in [*graph.nodes] if graph.target.is_in_loop else ():
-        if not isinstance(node.op, Forward) or not layer.of_op(node) or node.op.channels_first:
-            continue
-        moved = moves.reshaped_from(x := node.operands["x"])[-1]
-        if (
-            not (transposing := moved.made_by("transpose"))
-            or node.op.x_first
-            or not moves.is_plain(x.aval)
-        ):
-            continue
-        (source,), order = transposing.inputs, transposing.params["permutation"]
-        axis = order[-1]
-        is_to_last = (
-            order == sinking.last(range(len(order)), axis) and moved.shape[-1] == x.shape[-1]
-        )
-        is_by_image = math.prod(source.shape[axis:]) == math.prod(x.shape[-1 - node.op.rank :])
-        if is_to_last and is_by_image and moves.reshaped_from(source)[-1] in graph.inputs:
+        is_forward = isinstance(node.op, Forward) and layer.of_op(node)
+        if is_forward and not node.op.channels_last() and (source := _untransposed(node)):
+            if moves.reshaped_from(source)[-1] not in graph.inputs:
+                continue
             op = node.op.replace(x_first=True)
             shape = op.shape("x", "y", node.outputs[0].shape)
             operands = node.operands | {"x": graph.splice(node, jnp.reshape, source, shape)[0]}
             graph.replace(node.outputs, layer.bind(graph, node, op, ("y",), operands))
+
+
+def _untransposed(node: Node) -> Value | None:
+    """The channels-first array that a channels-last layer's x was made of."""
+    x = node.operands["x"]
+    moved = moves.reshaped_from(x)[-1]
+    transposing = moved.made_by("transpose")
+    if not transposing or node.op.channels_first or not moves.is_plain(x.aval):
+        return None
+    (source,), order = transposing.inputs, transposing.params["permutation"]
+    is_to_last = order == sinking.last(range(len(order)), order[-1])
+    is_by_image = math.prod(source.shape[order[-1] :]) == math.prod(x.shape[-1 - node.op.rank :])
+    return source if is_to_last and is_by_image and moved.shape[-1] == x.shape[-1] else None
 
 
 def normalise_in_place(graph: Graph) -> None:

@@ -72,8 +72,10 @@ def of_op(node: Node) -> Moved | None:
         )
         return [_reshaped(graph, node, new, last(old.shape, axis)) for new, old, axis in found]
 
-    outputs = axes(results, node.outputs)
-    return Moved(axes(names, values), outputs, build)
+    inputs, outputs = axes(names, values), axes(results, node.outputs)
+    pairs = zip([*values, *node.outputs], [*inputs, *outputs], strict=True)
+    has_channels = any(axis is not None and value.shape[axis] != 1 for value, axis in pairs)
+    return Moved(inputs, outputs, build) if has_channels else None
 
 
 def through(node: Node, value: Value, axis: int) -> Moved | None:

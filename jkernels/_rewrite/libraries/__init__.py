@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jkernels._rewrite import trace, trees
+from jkernels._rewrite import trace
 from jkernels._rewrite.libraries import keras, state
 from jkernels._rewrite.stage import Stage
 
@@ -99,7 +99,9 @@ def _methods(base: type, main: str) -> Iterator[str]:
         is_method = callable(member) and hasattr(type(member), "__get__")
         if not is_method or isinstance(member, staticmethod) or inspect.isgeneratorfunction(member):
             continue
-        if name == main or not (name.startswith("_") or any(name in vars(k) for k in theirs)):
+        is_field = name in getattr(base, "__dataclass_fields__", ())
+        is_theirs = name.startswith("_") or is_field or any(name in vars(k) for k in theirs)
+        if name == main or not is_theirs:
             yield name
 
 
@@ -116,13 +118,8 @@ def _method(base: Any, name: str, stage: Stage, is_main: bool) -> Callable[..., 
             result = plain(model, *args, **kwargs)
         finally:
             _traced_model.reset(token)
-        changed = [value for key, value in vars(model).items() if value is not before.get(key)]
-        if (
-            library == "keras"
-            and not is_main
-            and any(map(trees.is_tracer, jax.tree.leaves(changed)))
-        ):
-            raise TypeError("it keeps an array in an attribute, which would outlive this trace")
+        if library == "keras" and not is_main:
+            keras.refuse_new_arrays(model, before)
         return result
 
     @functools.wraps(getattr(base, name))

@@ -7,6 +7,10 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
+
+from jkernels._rewrite import trees
+
 _COMPILED_STEPS = ("train_function", "test_function", "predict_function")
 
 
@@ -34,6 +38,13 @@ def as_predicted(fn: Any, args: tuple) -> tuple[Callable[..., Any], tuple]:
 
     variables = list(model.variables)
     return predicted, ([variable.value for variable in variables], *args)
+
+
+def refuse_new_arrays(model: Any, before: dict[str, Any]) -> None:
+    """Call it inside a trace, with the attributes that the model had at its start."""
+    changed = [value for name, value in vars(model).items() if value is not before.get(name)]
+    if any(map(trees.is_tracer, jax.tree.leaves(changed))):
+        raise TypeError("the method keeps an array in an attribute, which would outlive its trace")
 
 
 def members(base: type, key: str) -> dict[str, Any]:
