@@ -64,9 +64,21 @@ def _networks(table: str, other: str) -> str:
 def _variants() -> str:
     def line(row: Row) -> list[str]:
         layout = row["layout"].replace("_", "-")
-        return [f"`{row['network']}`", str(row["batch"]), layout, row["dtype"], *_cells(row)]
+        return [
+            f"`{row['network']}`",
+            f"{row['step']}, {row['batch']}",
+            layout,
+            row["dtype"],
+            *_cells(row),
+        ]
 
-    heading = ["Network", "Batch", "Layout", "Type", *_heading("with constant weights")]
+    heading = [
+        "Network",
+        "Pass and batch",
+        "Layout",
+        "Type",
+        *_heading("with constant weights or `grad` inside"),
+    ]
     return _table(heading, map(line, _rows("variants")))
 
 

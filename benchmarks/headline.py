@@ -30,6 +30,7 @@ COMMANDS = [
     ("training", f"{_TRAINING} --profile --networks detector diffusion agent"),
     ("variants", f"{_INFERENCE} 8 --torch {_FEW} detector"),
     ("variants", f"{_INFERENCE} 1 --torch {_FEW} --layout channels_first"),
+    ("variants", f"{_TRAINING} {_FEW} --layout channels_first"),
     ("variants", f"{_INFERENCE} 1 --torch {_FEW} --dtype bfloat16"),
     ("variants", f"{_INFERENCE} 1 {_FEW} --dtype int8"),
     ("cores", f"benchmarks.models --passes inference --batch 1 {_FEW} unet --threads 2 4 16"),

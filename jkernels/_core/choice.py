@@ -1,6 +1,6 @@
 """The candidate configurations of a problem, and the choice among them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -30,16 +30,17 @@ def candidates(problem: Problem) -> Iterator[Candidate]:
     """
     later, rejected = [], []
     for name in sorted(BACKENDS, key=lambda name: BACKENDS[name].platform != problem.platform):
-        kernels = []
+        is_first, against = True, None
         for kernel, reason in _verdicts(name, problem):
-            if kernel and not reason:
-                kernels.append(kernel)
-            else:
+            if not kernel or reason:
                 rejected.append(Candidate(name, None, unsupported=reason))
-        if kernels and (reason := _not_preferred(name, kernels[0], problem)):
-            later.append(_configured(name, kernels, problem, reason))
-        else:
-            yield from _configured(name, kernels, problem, None)
+                continue
+            if is_first:
+                is_first, against = False, _not_preferred(name, kernel, problem)
+            if against:
+                later.append(_configured(name, kernel, problem, against))
+            else:
+                yield from _configured(name, kernel, problem, None)
     for others in later:
         yield from others
     yield from rejected
@@ -118,7 +119,7 @@ def why_not_a_kernel(problem: Problem) -> str:
     return f"there are no kernels for {problem.platform}"
 
 
-def _verdicts(name: str, problem: Problem) -> list[tuple[Kernel | None, str | None]]:
+def _verdicts(name: str, problem: Problem) -> Iterable[tuple[Kernel | None, str | None]]:
     """A backend's kernels for a problem, each with the reason if it cannot run it."""
     backend, op = BACKENDS[name], problem.op.name
     if name == "xla" and op not in backend.kernels:
@@ -134,7 +135,7 @@ def _verdicts(name: str, problem: Problem) -> list[tuple[Kernel | None, str | No
     elif backend.platform and problem.is_empty:
         reason = "the arrays are empty"
     elif not (reason := backend.unsupported(problem) or ""):
-        return [(k, k.unsupported(k.share(problem)[0])) for k in backend.kernels[op](problem)]
+        return ((k, k.unsupported(k.share(problem)[0])) for k in backend.kernels[op](problem))
     return [(None, reason)]
 
 
@@ -156,8 +157,7 @@ def _not_preferred(name: str, best: Kernel, problem: Problem) -> str | None:
 
 
 def _configured(
-    name: str, kernels: list[Kernel], problem: Problem, not_preferred: str | None
+    name: str, kernel: Kernel, problem: Problem, not_preferred: str | None
 ) -> Iterator[Candidate]:
-    for kernel in kernels:
-        for configuration in kernel.configurations(kernel.share(problem)[0]):
-            yield Candidate(name, configuration, not_preferred=not_preferred)
+    for configuration in kernel.configurations(kernel.share(problem)[0]):
+        yield Candidate(name, configuration, not_preferred=not_preferred)

@@ -24,9 +24,12 @@ class _Pattern(NamedTuple):
 
 def following(graph: Graph, z: Value) -> tuple[Activation | Clamp, Value] | None:
     """The activation that is the only use of z, and its result."""
+    names = {node.name for node in graph.readers(z)}
     factors = (value for node in graph.readers(z) if node.name == "mul" for value in node.inputs)
     for alpha in dict.fromkeys([None, *map(constants.number, factors)]):
         for step, pattern, rules in _patterns(z.aval.dtype, alpha):
+            if "copy" not in names and names != {node.name for node in pattern.inputs[0].users}:
+                continue
             for result in matching.Match(pattern, [z])[pattern.results[0]]:
                 nodes = graph.between([z], [result])
                 if _is_private(graph, z, nodes) and all(_obeys(node, rules) for node in nodes):
