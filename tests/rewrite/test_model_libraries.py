@@ -360,9 +360,6 @@ def test_an_equinox_network_runs_channels_last():
     step = eqx.filter_grad(lambda model, x: sine_loss(jax.vmap(model)(x)))
     expected = eqx.filter_jit(step)(model, x)
     for f, own in (step, jk.accelerate(model)), (jk.accelerate(step), model):
-        found = entries(f, own, x)
-        assert [(e.backend, e.problem.op.channels_last()) for e in found] == [("cpu", None)] * len(
-            found
-        )
-        assert len(found) >= 11
+        found = [e for e in entries(f, own, x) if "pointwise" not in e.title]  # The MLP is small.
+        assert [(e.backend, e.problem.op.channels_last()) for e in found] == [("cpu", None)] * 11
         assert_trees_close(*map(jax.tree.leaves, (eqx.filter_jit(f)(own, x), expected)))
