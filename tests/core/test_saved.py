@@ -12,10 +12,12 @@ import pytest
 from jax.experimental import serialize_executable
 
 import jkernels as jk
+from tests.core import samples
 from tests.plain import BIAS, XS, W, X, assert_trees_close, gradient, plain
 
 pytestmark = pytest.mark.host
 
+SAVED = Path(__file__).with_name("saved")
 KERNELS = [
     jax.export.DisabledSafetyCheck.custom_call(f"jkernels_{name}_v1")
     for name in ("forward", "backward")
@@ -70,7 +72,7 @@ def test_the_compilation_cache_hits_under_auto_axes(tmp_path):
 
 
 def sample_program(x, w, bias):
-    """exported_1.bin holds this, so it must not change."""
+    """saved/symbolic_batch.bin holds this, so it must not change."""
     y = plain("silu")(x, w, bias)
     numbers = ("NHWC", "HWIO", "NHWC")
     return jax.lax.conv_general_dilated(y, w.swapaxes(2, 3), (2, 1), "SAME", None, None, numbers)
@@ -91,7 +93,18 @@ def test_exporting_with_the_kernels(batch):
 
 def test_a_program_of_version_1_still_runs():
     """It has a symbolic batch, and was made on JAX 0.10.2 for AVX-512."""
-    found = jax.export.deserialize(Path(__file__).with_name("exported_1.bin").read_bytes())
+    found = jax.export.deserialize((SAVED / "symbolic_batch.bin").read_bytes())
     assert "@jkernels_forward_v1" in found.mlir_module()
     for x in (X, X[:1]):
         assert_trees_close(found.call(x, W, BIAS), gradient(sample_program)(x, W, BIAS))
+
+
+@pytest.mark.parametrize("path", sorted(SAVED.glob("[0-9]_*.bin")), ids=lambda path: path.stem)
+def test_each_sample_still_runs(path):
+    function = getattr(samples, path.stem[2:].rpartition("_")[0])
+    saved, args = jax.export.deserialize(path.read_bytes()), samples.ARGUMENTS[function]
+    assert "@jkernels_" in saved.mlir_module()
+    if function is samples.casts:  # A sum that differs in its last bit may round the other way.
+        np.testing.assert_allclose(saved.call(*args), function(*args), rtol=2**-6, atol=2**-6)
+    else:
+        assert_trees_close(saved.call(*args), jax.jit(function)(*args))
