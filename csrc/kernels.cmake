@@ -7,11 +7,11 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG -fno-tree-vectorize")
 set(KERNELS_DIR ${CMAKE_CURRENT_LIST_DIR})
 
 find_package(Threads REQUIRED)
-set(SOURCES block/block.cc dwconv/nchw.cc dwconv/nchw_flat.cc dwconv/nhwc.cc
-            ffi/call.cc ffi/dispatch.cc fir/fft.cc fir/fir.cc gemm/gemm.cc
-            igemm/doubts.cc igemm/igemm.cc igemm/wgrad.cc
+set(SOURCES block/block.cc dwconv/nchw.cc dwconv/nhwc.cc ffi/call.cc ffi/operands.cc
+            fir/fft.cc fir/fir.cc igemm/doubts.cc igemm/igemm.cc igemm/packed.cc igemm/wgrad.cc
             igemm/winograd.cc igemm/winograd_wgrad.cc norm/moments.cc norm/norm.cc
-            pool/backward.cc pool/pool.cc runtime/isa.cc runtime/repair.cc)
+            pool/backward.cc pool/pool.cc runtime/isa.cc runtime/pool.cc runtime/repair.cc
+            runtime/schedule.cc runtime/view.cc)
 list(TRANSFORM SOURCES PREPEND ${KERNELS_DIR}/)
 add_library(kernels STATIC ${SOURCES})
 target_include_directories(kernels PUBLIC ${KERNELS_DIR})

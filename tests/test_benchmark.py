@@ -58,7 +58,7 @@ def test_the_sweep_times_every_candidate_and_its_file_refits_the_model(tmp_path)
     forward, backward = json.loads((tmp_path / "sweep.json").read_text())["rows"]
     assert [*forward["seconds"]] == ["jkernels", "lax"]
     assert [call["results"] for call in backward["calls"]] == [["y"], ["dw"]]
-    assert {"fir", "igemm", "gemm", LAX.name} < forward["calls"][0]["seconds"].keys()
+    assert {"fir", "igemm", LAX.name} < forward["calls"][0]["seconds"].keys()
     timed = fit.calls(tmp_path / "sweep.json")
     assert all(time > 0 for call in timed for _, time in call)
     # Measured times are noisy, so the fit is judged on times that some rates explain exactly.

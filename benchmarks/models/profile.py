@@ -35,7 +35,7 @@ def _names(program: str) -> dict[str, str]:
     found = {}
     for name, opcode, rest in re.findall(r"%?([\w.-]+) = .*? ([a-z][\w-]*)\((.*)", program):
         if target := re.search(r'custom_call_target="jkernels_([a-z]+)', rest):
-            kernel = "block" if target[1] == "block" else re.findall(r'kernel = "(\w+)', rest)[0]
+            kernel = "block" if target[1] == "block" else re.findall(r'layers = "(\w+)', rest)[0]
             found[name] = kernel + " backward" * (target[1] == "backward")
         elif opcode not in _ENCLOSING:
             source = re.search(r'op_name="(?:[^"]*/)?([^"/]*)"', rest)

@@ -30,14 +30,12 @@ LAYERS = {
     "cpu": {
         DEFAULT: "56/144/3@4 56/144/3s2@4 L2048/1536/4c@1 14:576>96@8 56:64>64/3@2",
         "dwconv_nhwc": "28/240/5@4,bfloat16",
-        "dwconv_nchw": "L2048/512/4c@1,first",
-        "dwconv_nchw_flat": "28/192/3@4,first",
+        "dwconv_nchw": "L2048/512/4c@1,first 28/192/3@4,first",
         "fir": "256/3/1x11@4 128/1/15@1,float64",
         "fft": "L48000/1/1025@2",
-        "igemm": "28:128>128/3s2@4 16:128>64/4s2t@2",
+        "igemm": "28:128>128/3s2@4 16:128>64/4s2t@2 56:24>144@4,first",
         "igemm, channels-last": "30x100:1>64/4x100v@16,first",
         "winograd": "28:128>128/3@4",
-        "gemm": "56:24>144@4,first",
     },
 }
 NETWORK = {

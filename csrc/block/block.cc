@@ -3,54 +3,64 @@
 // The hidden activations, which are the largest, stay in one thread's cache. The expansion fills a
 // ring with the rows that a step's windows need, so only the rows at the ends of a band are found
 // twice. The multiply-add units bound it.
-#include "block/depthwise.h"
+//
+// Where bands would be too thin for that, the hidden activations are found first, in tasks that
+// also divide the channels. The projection is then a plain product, with the same order of sums.
 #include "block/projection.h"
+#include "runtime/kernels.h"
+#include "runtime/sums.h"
 
 namespace jk {
 namespace {
 
-class BlockWorker {
+// Up to so many pixels, reading all the weights for each band never pays.
+constexpr Index kFewPixels = 256;
+
+struct Layers {
+  std::optional<Problem> expand, depthwise, project;
+  float* row_sums;  // [row][hidden channel]
+};
+
+class BandWorker : public Worker {
  public:
-  BlockWorker(const BlockPlan& plan, Workspace& workspace)
+  BandWorker(const BandPlan& plan, const Layers& layers, Workspace& workspace)
       : plan_(plan),
-        b_(plan.block),
+        b_(layers),
         uk_(plan.uk),
-        pitch_(plan.slice % 64 ? plan.slice : plan.slice + 16),
+        pitch_(plan.pitch),
         ring_(workspace.Next()),
         hidden_(workspace.Next().Get(b_.project ? plan.step * plan.width * pitch_ : 0)) {
-    if (b_.expand) expand_.emplace(*plan.expand, uk_, workspace).SetPhase(0);
-    if (b_.depthwise) depthwise_.emplace(*b_.depthwise, uk_, workspace, pitch_);
-    if (b_.project) project_.emplace(plan, workspace, hidden_, pitch_);
+    if (b_.expand) expand_.emplace(*b_.expand, uk_, workspace).SetPhase(*plan.phase);
+    if (b_.depthwise) depthwise_.emplace(*b_.depthwise, uk_, *plan.tiles, workspace);
+    if (b_.project) project_.emplace(plan, *b_.project, workspace, hidden_);
   }
 
-  void Run(Index task) {
-    const Index number = task % plan_.bands, part = task / plan_.bands;
-    const Range band = Range{0, plan_.rows}.Share(number, plan_.bands);
-    const Range slices = Range{0, plan_.slices}.Share(part, plan_.parts);
-    const Index steps = CeilDiv(band.size(), plan_.step);
-    if (project_) project_->SetTask(Pixels(band), part);
+  void Run(Index task) override {
+    const Range band = plan_.bands[task / plan_.parts.parts],
+                part = plan_.parts[task % plan_.parts.parts];
+    const Index steps = CeilDiv(band.size(), plan_.step), slices = part.Parts(plan_.slice);
+    if (project_) project_->SetBand(Pixels(band));
     if (depthwise_) SetRing(band, steps);
-    for (Index slice = slices.first; slice < slices.end; ++slice) {
-      const Range channels = plan_.Channels(slice);
-      const bool is_last = slice + 1 == slices.end;
+    for (Index slice = 0; slice < slices; ++slice) {
+      const Range channels = part.Part(slice, plan_.slice);
       if (depthwise_) depthwise_->SetSlice(channels), filled_ = origin_;
       for (Index step = 0; step < steps; ++step) {
         const Range rows = band.Share(step, steps);
-        const Lookahead next = step + 1 == steps && !is_last ? Ahead(slice + 1) : Lookahead();
+        const bool ends_slice = step + 1 == steps && slice + 1 < slices;
+        const Lookahead next = ends_slice ? Ahead(part.Part(slice + 1, plan_.slice)) : Lookahead();
         const Lookahead ahead = !project_ ? next : step ? Lookahead() : project_->Ahead(channels);
         depthwise_ ? Filter(rows, channels, ahead) : Expand(rows, channels, ahead, hidden_);
-        if (project_) project_->Run(Pixels(rows), channels, slice == slices.first, is_last, next);
+        if (project_) project_->Run(Pixels(rows), channels, next);
       }
     }
-    if (project_) project_->EndTask(number);
   }
 
  private:
   Range Pixels(Range rows) const { return {rows.first * plan_.width, rows.end * plan_.width}; }
 
-  Lookahead Ahead(Index slice) const {
-    const Range channels = plan_.Channels(slice);
-    return expand_ ? expand_->Ahead({0, 0, channels}) : project_->Ahead(channels);
+  Lookahead Ahead(Range channels) const {
+    if (expand_) return expand_->Ahead({0, 0, channels});
+    return project_ ? project_->Ahead(channels) : Lookahead();
   }
 
   void SetRing(Range band, Index steps) {
@@ -65,8 +75,7 @@ class BlockWorker {
       expand_->SetBlock(pixels, 0, 0);
       return expand_->Run({0, 0, channels}, ahead, to, pitch_);
     }
-    const Index at = pixels.first * plan_.hidden + channels.first;
-    uk_.read(b_.depthwise->source, {at, pixels.size(), channels.size(), plan_.hidden}, to, pitch_);
+    SourceView(*b_.depthwise).Read(uk_, b_.depthwise->source, pixels, channels, to, pitch_);
   }
 
   void Filter(Range rows, Range channels, const Lookahead& ahead) {
@@ -86,17 +95,16 @@ class BlockWorker {
     }
     const Index at = Pixels(rows).first * all + channels.first;
     depthwise_->Run(rows, ring, origin_, ring_rows_, p.target, at, all);
-    for (Index i = 0; b_.sums && i < rows.size(); ++i) {
-      float* const sums =
-          plan_.row_sums + (rows.first + i) * RoundUp(all, uk_.lanes) + channels.first;
+    for (Index i = 0; plan_.b.finds_sums && i < rows.size(); ++i) {
+      float* const sums = b_.row_sums + (rows.first + i) * RoundUp(all, uk_.lanes) + channels.first;
       Zero(sums, RoundUp(channels.size(), uk_.lanes));
       uk_.sum_columns({p.target.data, p.target.type},
                       {at + i * plan_.width * all, plan_.width, channels.size(), all}, sums);
     }
   }
 
-  const BlockPlan& plan_;
-  const Block& b_;
+  const BandPlan& plan_;
+  const Layers& b_;
   const Microkernels& uk_;
   const Index pitch_;
   Reusable& ring_;
@@ -107,19 +115,72 @@ class BlockWorker {
   Index origin_, ring_rows_, filled_;  // the ring's first source row, its size and its end
 };
 
+struct TwoPassPlan : Operator {
+  const Index floats;  // that are hidden
+  Plan front, projection;
+
+  TwoPassPlan(const BandPlan& fused, bool keeps_slices)
+      : Operator(fused.machine), floats(fused.rows * fused.width * fused.hidden) {
+    const Block& b = fused.b;
+    front = !b.depthwise ? PlanIgemm(*b.expand, machine)
+                         : std::make_unique<BandPlan>(Block{b.expand, b.depthwise}, machine);
+    Convolution project = *b.project;
+    if (keeps_slices) project.chunk_depth = fused.slice;
+    projection = PlanIgemm(project, machine);
+    work = front->work + projection->work + kWorkPerThread + kWorkPerFloat * floats / fused.threads;
+  }
+
+  void Run(const Arrays& first, const Pool& pool) const override {
+    const SharedScratch hidden(floats);
+    Arrays own[] = {first, *first.next, first.next->next ? *first.next->next : Arrays()};
+    Arrays* const project = own + 1 + !!first.next->next;
+    own[0].next = own + 1, project[-1].target.data = hidden, project->source.data = hidden;
+    front->Run(own[0], pool), projection->Run(*project, pool);
+  }
+};
+
 }  // namespace
 
-void RunBlock(const Block& block, const Microkernels& uk, const Pool& pool) {
-  const BlockPlan plan(block, uk, pool);
-  RunWorkers<BlockWorker>(pool, plan);
-  if (!block.sums) return;
-  const Index images = block.depthwise->batch, height = plan.rows / images;
-  const Index pitch = RoundUp(plan.hidden, uk.lanes);
-  Zero(block.sums, images * plan.hidden);
-  for (Index image = 0; image < images; ++image) {
-    uk.add(plan.row_sums + image * height * pitch, pitch, block.sums,
-           {image * plan.hidden, height, plan.hidden, 0});
+void BandPlan::Run(const Arrays& first, const Pool& pool) const {
+  const Index sum_pitch = RoundUp(hidden, uk.lanes);
+  const SharedScratch row_sums(b.finds_sums * rows * sum_pitch);
+  Layers layers = {{}, {}, {}, row_sums};
+  const Arrays* arrays = &first;
+  if (b.expand) layers.expand.emplace(*b.expand, *std::exchange(arrays, arrays->next));
+  if (b.depthwise) layers.depthwise.emplace(*b.depthwise, *std::exchange(arrays, arrays->next));
+  if (b.project) layers.project.emplace(*b.project, *arrays);
+  RunTasks<BandWorker>(pool, *this, layers);
+  for (Index image = 0, height = rows / last.batch; b.finds_sums && image < last.batch; ++image) {
+    float* const total = layers.depthwise->sums + image * hidden;
+    Zero(total, hidden);
+    AddCopies(uk, total, hidden, row_sums + image * height * sum_pitch, height, sum_pitch);
   }
+}
+
+Plan PlanBlock(const std::vector<Convolution>& layers, bool finds_sums, const Machine& machine) {
+  Block b = {{}, {}, {}, finds_sums};
+  auto next = layers.begin();
+  if (next->groups == 1) b.expand = Flattened(*next++);
+  if (next < layers.end() && next->groups > 1) b.depthwise = *next++;
+  if (next < layers.end() && next->groups == 1 && !HasWindow(*next)) b.project = *next++;
+  const bool is_plain = std::none_of(layers.begin(), layers.end(), [](const Convolution& p) {
+    return p.backward || p.channels_first || p.weight_batch > 1 || p.finds_derivative || p.has_gate;
+  });
+  const bool has_middle =
+      b.depthwise ? IsUnit(b.depthwise->axes[0]) &&
+                        Weights(*b.depthwise) == Taps(*b.depthwise) * b.depthwise->groups
+                  : b.expand && !HasWindow(*b.expand);
+  Require(next == layers.end() && layers.size() > 1 && is_plain && has_middle &&
+              !(b.project && finds_sums),
+          "the layers do not make a block");
+
+  auto fused = std::make_unique<BandPlan>(b, machine);
+  if (!b.project) return fused;
+  const bool is_small = fused->rows * fused->width <= kFewPixels;
+  auto apart = std::make_unique<TwoPassPlan>(*fused, !is_small);
+  const bool is_cached = apart->floats <= fused->threads * KeptFloats();
+  if (is_small || (is_cached && apart->work < fused->work)) return apart;
+  return fused;
 }
 
 }  // namespace jk

@@ -1,86 +1,82 @@
 // How a fused block is cut into tasks, slices and steps.
 #pragma once
 
+#include "block/depthwise.h"
 #include "igemm/product.h"
-#include "runtime/kernels.h"
 
 namespace jk {
 
+struct Block {
+  std::optional<Convolution> expand, depthwise, project;
+  bool finds_sums;  // of the target over its pixels, if there is no projection
+};
+
 // Rows are counted through the batch. Without a depthwise layer, a row is one pixel.
 //
-// A task is a band of rows by a part of the hidden channels. It takes one slice of those at a time
-// down the band, a step of rows at a time. Only the bands depend on the number of threads, and no
-// sum crosses from one band to another.
-struct BlockPlan {
-  const Block& block;
-  const Microkernels& uk;
-  const std::optional<Problem> expand;
-  Index hidden, outputs;  // channels; the outputs are the projection's
-  Index rows, width;
-  Index step, slice, slices, parts, bands, threads, tasks;
+// A task is a band of rows, and if there is no projection, a part of the hidden channels. It takes
+// one slice of those at a time down the band, a step of rows at a time. The slices fix the order of
+// the projection's sums, so they depend on the shape alone.
+struct BandPlan : Operator {
+  const Block b;
+  const Convolution& last = b.project ? *b.project : *b.depthwise;
+  const Index hidden = SourceChannels(last), outputs = b.project ? TargetChannels(last) : 0;
+  const Index width = b.depthwise ? b.depthwise->axes[2].target : 1;
+  const Index rows = last.batch * TargetPixels(last) / width;
+  const Index inputs = b.expand ? Weights(*b.expand) / hidden : 0;
+  const Index ends = inputs + outputs;  // the weights of one hidden channel
+  Index step, slice, pitch, threads, tasks;
+  Cut bands, parts;
+  std::optional<Phase> phase;
+  std::optional<RingTiles> tiles;
 
-  BlockPlan(const Block& b, const Microkernels& uk, const Pool& pool)
-      : block(b), uk(uk), expand(b.expand ? std::optional(Flattened(*b.expand)) : std::nullopt) {
-    const Problem& last = b.project ? *b.project : *b.depthwise;
-    hidden = SourceChannels(last), outputs = b.project ? TargetChannels(last) : 0;
-    width = b.depthwise ? last.axes[2].target : 1, rows = last.batch * TargetPixels(last) / width;
-    const Index ends = outputs + (expand ? Weights(*expand) / hidden : 0);
-    ChooseSlices(ends);
-
-    double work = 0;
-    for (const Problem* p : {b.expand, b.depthwise, b.project}) work += p ? Work(*p) : 0;
-    threads = UsefulThreads(pool, work);
-    ChooseBands(ends, last.is_prepared);
-
-    if (parts > 1 && b.project) {
-      partials = Scratch(parts * rows * width * RoundUp(outputs, uk.lanes));
-      parts_done = std::vector<std::atomic<Index>>(bands);
-    }
-    if (b.sums) row_sums = Scratch(rows * RoundUp(hidden, uk.lanes));
+  BandPlan(const Block& b, const Machine& machine) : Operator(machine), b(b) {
+    double all = 0;
+    for (const auto& layer : {b.expand, b.depthwise, b.project}) all += layer ? Work(*layer) : 0;
+    threads = machine.ThreadsFor(all);
+    ChooseSlices(), ChooseTasks(all);
+    step = min(step, bands.largest()), slice = min(slice, RoundUp(parts.largest(), uk.lanes));
+    pitch = slice % 64 ? slice : slice + 16;
+    if (b.expand) phase.emplace(*b.expand, 0);
+    if (b.depthwise) tiles.emplace(b.depthwise->axes[2], uk, pitch);
   }
 
-  Range Channels(Index number) const {
-    const Range own = Range{0, CeilDiv(hidden, uk.panel)}.Share(number, slices);
-    return {own.first * uk.panel, min(own.end * uk.panel, hidden)};
-  }
-
-  // What the tasks share.
-  Scratch partials{0};                                 // [part][pixel][output]
-  Scratch row_sums{0};                                 // [row][hidden channel]
-  mutable std::vector<std::atomic<Index>> parts_done;  // of each band
+  void Run(const Arrays&, const Pool&) const override;
 
  private:
   // A slice's weights, and the hidden rows of a step, share the second-level cache. Where the
   // weights are too many for that, a step is a whole band, so that they are read only once.
-  // `ends` counts the weights of one hidden channel.
-  void ChooseSlices(Index ends) {
-    constexpr Index kStepPixels = 96, kHiddenFloats = 64 << 10;
-    const Index pixels = rows * width, panels = CeilDiv(hidden, uk.panel);
-    Index widest = kChunkFloats / ends;
-    if (widest < 64) {
-      widest = 128, step = rows;
+  void ChooseSlices() {
+    constexpr Index kStepPixels = 96, kLeastSlice = 64, kBandSlice = 128;
+    Index widest = ChunkFloats() / max<Index>(ends, 1);
+    if (widest < kLeastSlice) {
+      widest = kBandSlice, step = rows;
     } else {
       step = min(CeilDiv(kStepPixels, width), rows);
-      const Axis* const axes = block.depthwise ? block.depthwise->axes : nullptr;
+      const Axis* const axes = b.depthwise ? b.depthwise->axes : nullptr;
       const Index held = step * width + (axes ? Reach(axes[1], step) * axes[2].source : 0);
-      widest = min(widest, kHiddenFloats / held);
+      widest = min(widest, KeptFloats() / held);
     }
-    // Threads that shared a small plane's rows would each read every weight, and find many twice.
-    parts = min<Index>(pixels <= 64 ? 4 : pixels <= 256 ? 2 : 1, CeilDiv(panels, 2));
-    slices = min(RoundUp(CeilDiv(panels, max<Index>(widest / uk.panel, 1)), parts), panels);
-    slice = CeilDiv(panels, slices) * uk.panel;
+    slice = EvenPart(CeilDiv(hidden, uk.panel), widest / uk.panel) * uk.panel;
   }
 
   // A band's sources and sums are visited once for each slice, so they should stay in cache. But it
   // must be worth its halo, and the reading or packing of the weights.
-  void ChooseBands(Index ends, bool is_prepared) {
-    const Index cached = (slices == parts ? 256 << 10 : 64 << 10) / (ends * width);
-    const Index least = max((is_prepared ? 200 : 400) / width,
-                            block.depthwise ? 6 * Extent(block.depthwise->axes[1]) : 1);
-    const Index shares = CeilDiv(threads, parts);
-    const Index balanced = threads == 1 ? 1 : min(4 * shares, rows / least);
-    bands = min(RoundUp(max(CeilDiv(rows, max(cached, least)), balanced), shares), rows);
-    tasks = bands * parts, step = min(step, CeilDiv(rows, bands));
+  void ChooseTasks(double all) {
+    constexpr Index kHalos = 6;
+    const Axis* const axes = b.depthwise ? b.depthwise->axes : nullptr;
+    const Index cached = KeptFloats() * (slice >= hidden ? 4 : 1) / max<Index>(ends * width, 1);
+    const Index worthwhile =
+        max(RowsPerFetch(b.expand ? *b.expand : last) / width, axes ? kHalos * Extent(axes[1]) : 1);
+    const Index halo = axes ? max<Index>(Extent(axes[1]) - axes[1].stride, 0) * axes[2].source : 0;
+    const double fetch = WorkPerWeight(last) * ends + halo * (inputs + kWorkPerFloat);
+    const Index whole = RoundUp(hidden, uk.panel);
+    const Schedule found =
+        ScheduleProduct({rows, 1, CeilDiv(kTileRows, width), max(cached, worthwhile),
+                         kWorkPerFloat * width * inputs},
+                        b.project ? Side{hidden, whole, whole, whole, fetch}
+                                  : PanelSide(uk, hidden, whole, fetch, 0),
+                        all / rows / hidden, 1, threads);
+    bands = found.rows, parts = found.columns, work = found.work, tasks = bands.parts * parts.parts;
   }
 };
 

@@ -6,29 +6,27 @@
 // With input dilation, the target has phases instead, which are merged as they are written.
 #include <vector>
 
+#include "dwconv/prefetch.h"
 #include "dwconv/taps.h"
 #include "runtime/kernels.h"
-#include "runtime/tasks.h"
+#include "runtime/sums.h"
 
 namespace jk {
 namespace {
 
-bool IsSequence(const Problem& p) {
-  const auto is_unit = [](const Axis& a) {
-    return a.source == 1 && a.target == 1 && a.taps == 1 && a.pad == 0;
-  };
-  return is_unit(p.axes[0]) && is_unit(p.axes[1]);
-}
+constexpr Index kMaxStride = 8;
 
 // A task takes its channels through a run of (region, image) pairs.
-struct NchwPlan {
+struct NchwPlan : Operator {
+  const Convolution p;
   Split split;
+  Index threads, tasks;
   Regions regions;
   Index width;        // of one phase of a block's target row, in whole vectors
   Index phase_pitch;  // of one phase of a staged row
   Index rows;         // that a block stages for each channel of a group
 
-  NchwPlan(const Problem& p, const Microkernels& uk) {
+  NchwPlan(const Convolution& p, const Machine& machine) : Operator(machine), p(p) {
     const auto& [d_axis, h_axis, w_axis] = p.axes;
     const Index tile = uk.tile * h_axis.input_dilation, vector = uk.lanes * w_axis.input_dilation;
     const Index columns =
@@ -39,22 +37,26 @@ struct NchwPlan {
     size[1] = min(RoundUp(EvenPart(h_axis.target, max({cached, tile, 2 * Extent(h_axis)})), tile),
                   h_axis.target);
     size[0] = EvenPart(d_axis.target, max({cached / size[1], 4 * Extent(d_axis)}));
-    regions = Regions(p, size);
+    regions = Regions(p.axes, size);
     width = RoundUp(CeilDiv(size[2], w_axis.input_dilation), uk.lanes);
     phase_pitch =
         RoundUp(width + Extent(w_axis) / (w_axis.stride * w_axis.input_dilation) + 2, uk.lanes) +
         2 * uk.lanes;
     rows = Reach(d_axis, size[0]) * Reach(h_axis, size[1]);
     split = WithRuns(p, min(TargetChannels(p), WantedTasks(p)), regions.count() * p.batch);
+    threads = machine.ThreadsFor(Work(p)), tasks = p.weight_batch * split.parts * split.runs;
   }
+
+  void Run(const Arrays&, const Pool&) const override;
 };
 
-class NchwWorker {
+class NchwWorker : public Worker {
  public:
-  NchwWorker(const Problem& p, const Microkernels& uk, const NchwPlan& plan)
+  NchwWorker(const NchwPlan& plan, const Problem& p, const PartialSums& sums, Workspace& workspace)
       : p_(p),
-        uk_(uk),
+        uk_(plan.uk),
         plan_(plan),
+        tasks_(sums),
         order_(p),
         h_axis_(p.axes[1], p.axes[1].input_dilation),
         stride_(p.axes[2].stride),
@@ -64,53 +66,73 @@ class NchwWorker {
         target_pitch_(input_dilation_ * plan.width),
         phased_floats_(
             input_dilation_ > 1 ? plan.regions.size[0] * plan.regions.size[1] * target_pitch_ : 0),
-        taps_((slots_ + 1 + 2 * p.affine.count) * uk.lanes),
-        sums_(slots_ * uk.lanes),
-        stage_(p.source_per_group * plan.rows * source_pitch_),
-        padded_(stride_ > 2 ? PaddedFloats() : 0),
-        phased_(phased_floats_),
-        phased_input_(phased_floats_),
-        merged_(phased_floats_ + (2 + input_dilation_) * uk.lanes),
+        taps_(workspace.Next().Get((slots_ + 1 + 2 * p.steps.pairs) * uk_.lanes)),
+        sums_(workspace.Next().Get(slots_ * uk_.lanes)),
+        stage_(workspace.Next().Get(p.source_per_group * plan.rows * source_pitch_)),
+        padded_(workspace.Next().Get(stride_ > 2 ? PaddedFloats() : 0)),
+        phased_(workspace.Next().Get(phased_floats_)),
+        phased_input_(workspace.Next().Get(phased_floats_)),
+        merged_(workspace.Next().Get(phased_floats_ + (2 + input_dilation_) * uk_.lanes)),
         rows_(input_dilation_ * plan.regions.size[0]),
         lines_(rows_.size() * p.source_per_group * p.axes[0].taps * p.axes[2].taps) {
-    const Index tiles = CeilDiv(plan.regions.size[1], uk.tile) + h_axis_.gap();
+    const Index tiles = CeilDiv(plan.regions.size[1], uk_.tile) + h_axis_.gap();
     segments_.resize(tiles * p.axes[1].taps);
-    calls_.reserve(input_dilation_ * (tiles + plan.width / (uk.lanes * uk.tile) + 2));
-    for (Index i = 0; i < uk.lanes; ++i) every_[i] = i * stride_ * input_dilation_;
+    calls_.reserve(input_dilation_ * (tiles + plan.width / (uk_.lanes * uk_.tile) + 2));
+    for (Index i = 0; i < uk_.lanes; ++i) every_[i] = i * stride_ * input_dilation_;
   }
 
-  void Run(const Task& task) {
-    const Index all = TargetChannels(p_);
-    const Range channels = Range{0, all}.Share(task.part, plan_.split.parts);
-    ZeroSums(p_, task, channels);
-    ForEachRegionOfRun(
-        p_, plan_.regions.count(), plan_.split, task, [&](Index region, Range images) {
-          if (region != region_) PrepareRegion(plan_.regions[region_ = region]);
-          for (Index c = channels.first; c < channels.end; ++c) {
-            if (p_.target.data) {
-              const Index own = task.weight_index * all + c;
-              uk_.splat(p_.weights + own * slots_, slots_, taps_);
-              const float bias = p_.bias ? p_.bias[own] : 0;
-              float* to = taps_ + slots_ * uk_.lanes;
-              uk_.splat(&bias, 1, to);
-              for (Index i = 0; i < p_.affine.count; ++i) {
-                uk_.splat(p_.affine.scale + i * p_.affine.step + own, 1, to += uk_.lanes);
-                uk_.splat(p_.affine.shift + i * p_.affine.step + own, 1, to += uk_.lanes);
-              }
-            }
-            if (p_.dw) Zero(sums_, slots_ * uk_.lanes);
-            for (Index image = images.first; image < images.end; ++image) {
-              const bool is_last = image + 1 == images.end;
-              PlanPrefetch(is_last ? images.first : image + 1, c + is_last);
-              RunBlock(image, c, task.dbias);
-            }
-            if (p_.dw)
-              uk_.sum_rows({sums_}, {0, slots_, uk_.lanes, uk_.lanes}, task.dw + c * slots_);
-          }
-        });
+  void Run(Index number) override {
+    const Task task = tasks_[number];
+    const Range channels = Range{0, TargetChannels(p_)}.Share(task.part, plan_.split.parts);
+    const Range owned = OwnedSources(p_, channels);
+    if (p_.dw) Zero(task.dw + channels.first * slots_, channels.size() * slots_);
+    if (p_.dbias) Zero(task.dbias + owned.first, owned.size());
+    // A limit on the images keeps the rounding error of their sums small.
+    const Range run = Range{0, plan_.regions.count() * p_.batch}.Share(task.run, plan_.split.runs);
+    for (Index first = run.first, end; first < run.end; first = end) {
+      const Index region = first / p_.batch, shift = (task.weight_index - region) * p_.batch;
+      end = min({(region + 1) * p_.batch, run.end, first + 64});
+      if (region != region_) PrepareRegion(plan_.regions[region_ = region]);
+      for (Index c = channels.first; c < channels.end; ++c) {
+        RunChannel(task, {first + shift, end + shift}, c);
+      }
+    }
   }
 
  private:
+  void RunChannel(const Task& task, Range images, Index c) {
+    if (p_.finds_target) SplatWeights(task.weight_index * TargetChannels(p_) + c);
+    if (p_.dw) Zero(sums_, slots_ * uk_.lanes);
+    for (Index image = images.first; image < images.end; ++image) {
+      const bool is_last = image + 1 == images.end;
+      PlanPrefetch(is_last ? images.first : image + 1, c + is_last);
+      RunBlock(image, c, task.dbias);
+    }
+    if (p_.dw) uk_.sum_rows({sums_}, {0, slots_, uk_.lanes, uk_.lanes}, task.dw + c * slots_);
+  }
+
+  // After the taps come a vector for the bias, and one for each scale and shift.
+  ChannelSteps SplatSteps() const {
+    const float* const bias = taps_ + slots_ * uk_.lanes;
+    return {p_.steps.bias ? bias : nullptr,
+            bias + uk_.lanes,
+            bias + 2 * uk_.lanes,
+            p_.steps.pairs,
+            2 * uk_.lanes,
+            p_.steps.divides};
+  }
+
+  void SplatWeights(Index channel) {
+    uk_.splat(p_.weights + channel * slots_, slots_, taps_);
+    const ChannelSteps own = FromChannel(p_.steps, channel);
+    float* to = taps_ + slots_ * uk_.lanes;
+    if (own.bias) uk_.splat(own.bias, 1, to);
+    for (Index i = 0; i < own.pairs; ++i) {
+      uk_.splat(own.scale + i * own.pair_step, 1, to += uk_.lanes);
+      uk_.splat(own.shift + i * own.pair_step, 1, to += uk_.lanes);
+    }
+  }
+
   Index PaddedFloats() const { return plan_.rows * source_pitch_ + (2 + stride_) * uk_.lanes; }
 
   Index SourcePlane(Index image, Index channel) const {
@@ -123,8 +145,8 @@ class NchwWorker {
   // Prepares the microkernel calls of one region, which serve every image and channel.
   void PrepareRegion(const Box& targets) {
     const auto& [d_axis, h_axis, w_axis] = p_.axes;
-    targets_ = targets, sources_ = ForEachAxis(p_, RealReads, targets);
-    owned_ = ForEachAxis(p_, Owned, targets);
+    targets_ = targets, sources_ = ForEachAxis(p_.axes, RealReads, targets);
+    owned_ = ForEachAxis(p_.axes, Owned, targets);
     // The real columns start on a whole vector of the first phase.
     const Index first_read = FloorDiv(targets[2].first * stride_ - w_axis.pad, input_dilation_);
     left_ = sources_[2].size() ? RoundUp(sources_[2].first - first_read, stride_ * uk_.lanes) : 0;
@@ -136,7 +158,7 @@ class NchwWorker {
     const Index row_step = input_dilation_ > 1 ? target_pitch_ : w_axis.target;
     const Index plane_step = row_step * (input_dilation_ > 1 ? targets[1].size() : h_axis.target);
     DwconvArgs s = {};
-    s.source = stage_, s.taps = taps_, s.sums = sums_, s.bias = slots_, s.affine = p_.affine,
+    s.source = stage_, s.taps = taps_, s.sums = sums_, s.steps = SplatSteps();
     s.prefetch = &prefetch_;
     s.target = &out_, s.forward_input = &forward_input_;
     calls_.clear();
@@ -307,11 +329,13 @@ class NchwWorker {
   const Microkernels& uk_;
   const bool prefetches_ = IsFromMemory(p_);
   const NchwPlan& plan_;
+  const PartialSums& tasks_;
   const TapOrder order_;
   const TileAxis h_axis_;
   const Index stride_, input_dilation_;  // along a row
   const Index slots_, source_pitch_, target_pitch_, phased_floats_;
-  const Scratch taps_, sums_, stage_, padded_, phased_, phased_input_, merged_;
+  float *const taps_, *const sums_, *const stage_, *const padded_;
+  float *const phased_, *const phased_input_, *const merged_;
   std::vector<TargetRow> rows_;
   std::vector<Line> lines_;
   std::vector<TapSegment> segments_;
@@ -325,10 +349,16 @@ class NchwWorker {
   Prefetch prefetch_ = {};
 };
 
+void NchwPlan::Run(const Arrays& arrays, const Pool& pool) const {
+  RunSplit<NchwWorker>(pool, *this, arrays);
+}
+
 }  // namespace
 
-void RunDwconvNchw(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  RunTasks<NchwWorker>(p, uk, pool, NchwPlan(p, uk));
+Plan PlanDwconvNchw(const Convolution& p, const Machine& machine) {
+  Require(p.channels_first && p.axes[2].stride * p.axes[2].input_dilation <= kMaxStride,
+          "it takes only channels-first strides up to 8");
+  return PlanRepaired(p, machine, Make<NchwPlan>, false);
 }
 
 }  // namespace jk

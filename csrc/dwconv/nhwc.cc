@@ -10,37 +10,39 @@
 #include "dwconv/nhwc_plan.h"
 #include "dwconv/taps.h"
 #include "runtime/kernels.h"
-#include "runtime/transposer.h"
 
 namespace jk {
 namespace {
 
-class NhwcWorker {
+class NhwcWorker : public Worker {
  public:
-  NhwcWorker(const Problem& p, const Microkernels& uk, const NhwcPlan& plan)
+  NhwcWorker(const NhwcPlan& plan, const Problem& p, const PartialSums& sums, Workspace& workspace)
       : p_(p),
-        uk_(uk),
+        uk_(plan.uk),
         plan_(plan),
+        tasks_(sums),
         order_(p),
         w_axis_(p.axes[2], plan.gap),
-        bias_slot_(Taps(p) * p.source_per_group),
         slots_(TapSlots(p)),
         grouped_(plan.expands_groups),
-        pitch_(Pitch(Widest(plan.block_channels), uk.lanes)),
-        gather_pitch_(grouped_ ? RoundUp(SourcesOf(p, pitch_), uk.lanes) : pitch_),
+        pitch_(Pitch(Widest(plan.block_channels), uk_.lanes)),
+        gather_pitch_(grouped_ ? RoundUp(SourcesOf(p, pitch_), uk_.lanes) : pitch_),
         packed_(Widest(plan.task_channels) * slots_),
-        taps_(p.target.data ? packed_ : 0),
-        sums_(p.dw ? 2 * packed_ : 0),
-        bias_sums_(p.dbias ? 2 * BiasSums() : 0),
-        stage_(plan.staged ? plan.reach * pitch_ * (grouped_ ? p.source_per_group : 1) : 0),
-        gathered_(grouped_ ? plan.reach * gather_pitch_ + 2 * uk.lanes : 0),
-        transposed_(p.channels_first ? Volume(plan.regions.size) * pitch_ * (1 + !!p.dw) : 0),
-        transposer_(uk),
         segments_(p.axes[2].taps),
         rows_(plan.regions.size[0] * plan.regions.size[1]),
-        lines_(rows_.size() * p.axes[0].taps * p.axes[1].taps * p.source_per_group) {}
+        lines_(rows_.size() * p.axes[0].taps * p.axes[1].taps * p.source_per_group) {
+    const auto get = [&](bool is_used, Index floats) {
+      return workspace.Next().Get(is_used * floats);
+    };
+    taps_ = get(p.finds_target, packed_), sums_ = get(p.dw, 2 * packed_);
+    bias_sums_ = get(p.dbias, 2 * BiasSums());
+    stage_ = get(plan.staged, plan.reach * pitch_ * (grouped_ ? p.source_per_group : 1));
+    gathered_ = get(grouped_, plan.reach * gather_pitch_ + 2 * uk_.lanes);
+    transposed_ = get(p.channels_first, Volume(plan.regions.size) * pitch_ * (1 + p.finds_dw));
+  }
 
-  void Run(const Task& task) {
+  void Run(Index task_number) override {
+    const Task task = tasks_[task_number];
     channels_ = Range{0, TargetChannels(p_)}.Part(task.part, plan_.task_channels, uk_.lanes);
     if (p_.target.data) PackTaps(p_, uk_, task.weight_index, channels_, taps_);
     const Index packed = RoundUp(channels_.size(), uk_.lanes) * slots_, biases = BiasSums();
@@ -79,36 +81,32 @@ class NhwcWorker {
   Index BiasSums() const { return SourcesOf(p_, Widest(plan_.task_channels)) + uk_.lanes; }
 
   void UnpackSums(const float* sums, float* dw) {
-    const Index taps = bias_slot_;
+    const Index taps = slots_;
     ForEachVector(uk_, channels_, [&](Index n, Range c) {
       const float* from = sums + n * slots_ * uk_.lanes;
-      if (p_.channels_first)
-        return transposer_.Write(from, uk_.lanes, {dw}, {c.first * taps, c.size(), taps, taps});
+      if (p_.channels_first) {
+        return WriteTransposed(uk_, from, uk_.lanes, {dw}, {c.first * taps, c.size(), taps, taps});
+      }
       uk_.write(from, uk_.lanes, {dw}, {c.first, taps, c.size(), TargetChannels(p_)});
     });
   }
 
-  // Calls use(rows, first pixel of the box) for some channels of a box in the source or target.
+  // Calls use(pixels, the first one's place in the box) for a box in the source or the target.
   template <class Use>
-  void ForEachRows(Index Axis::*array, const Box& box, Range c, Use use) const {
+  void ForEachPixels(Index Axis::*array, const Box& box, Use use) const {
     const Sizes sizes = Along(p_.axes, array);
-    const Index pixels = Volume(sizes);
-    const Index all = array == &Axis::source ? SourceChannels(p_) : TargetChannels(p_);
-    ForEachContiguous(box, sizes, [&](Index pixel, Index own, Index count) {
-      use(p_.channels_first
-              ? Rows{(image_ * all + c.first) * pixels + pixel, c.size(), count, pixels}
-              : Rows{(image_ * pixels + pixel) * all + c.first, count, c.size(), all},
-          own);
+    ForEachContiguous(box, sizes, [&](Index pixel, Index place, Index count) {
+      const Index first = image_ * Volume(sizes) + pixel;
+      use(Range{first, first + count}, place);
     });
   }
 
   void Stage(const Box& sources, Range channels) {
     const Index per_group = p_.source_per_group, readers = p_.target_per_group;
     const Range read = ReadSources(p_, channels);
-    ForEachRows(&Axis::source, sources, read, [&](const Rows& rows, Index pixel) {
-      float* to = (grouped_ ? gathered_ : stage_) + pixel * gather_pitch_;
-      p_.channels_first ? transposer_.Read(p_.source, rows, to, gather_pitch_)
-                        : uk_.read(p_.source, rows, to, gather_pitch_);
+    ForEachPixels(&Axis::source, sources, [&](Range pixels, Index place) {
+      float* const to = (grouped_ ? gathered_ : stage_) + place * gather_pitch_;
+      source_.Read(uk_, p_.source, pixels, read, to, gather_pitch_);
     });
     if (!grouped_) return;
     const Index pixels = Volume(SizesOf(sources));
@@ -159,22 +157,25 @@ class NhwcWorker {
     const auto next = [&](Index Axis::*array, const Box& box, Range channels) {
       Range found = {0, 0};
       int pieces = 0;
-      ForEachRows(array, box, channels, [&](const Rows& r, Index) {
-        const Index end = r.at + r.rows * r.step;
-        if (pieces++ == 0 && r.count == r.step) found = {end, end + r.rows * r.step};
+      ForEachPixels(array, box, [&](Range pixels, Index) {
+        (array == &Axis::source ? source_ : target_)
+            .ForEachRows(pixels, channels, [&](const Rows& r, Index) {
+              const Index end = r.at + r.rows * r.step;
+              if (pieces++ == 0 && r.count == r.step) found = {end, end + r.rows * r.step};
+            });
       });
       return pieces == 1 ? found : Range{0, 0};
     };
     // The next block shares this one's halo.
     Range source = next(&Axis::source, sources, OwnedSources(p_, c));
     const Index fresh =
-        Volume(SizesOf(ForEachAxis(p_, Owned, targets))) * OwnedSources(p_, c).size();
+        Volume(SizesOf(ForEachAxis(p_.axes, Owned, targets))) * OwnedSources(p_, c).size();
     source.end = min(source.end, source.first + fresh);
     AddPrefetch(prefetch, p_, source, next(&Axis::target, targets, c), tiles);
   }
 
   void RunRegion(const Box& targets) {
-    const Box sources = ForEachAxis(p_, RealReads, targets);
+    const Box sources = ForEachAxis(p_.axes, RealReads, targets);
     const auto steps = [](const Sizes& s, Index pixel) {
       return Sizes{s[1] * s[2] * pixel, s[2] * pixel, pixel};
     };
@@ -201,7 +202,7 @@ class NhwcWorker {
     s.segments = segments_.data();
     s.rows = rows_.data(), s.rows_end = ListRows(targets, source, target);
     s.group = grouped_ ? 1 : p_.source_per_group;
-    s.overlaps = true, s.bias = bias_slot_, s.affine = p_.affine, s.slots = slots_;
+    s.overlaps = true, s.channel_step = 1, s.slots = slots_;
     s.target = &out, s.forward_input = &forward_input,
     s.prefetch = plan_.prefetches ? &prefetch : nullptr;
     const Index tiles = (s.rows_end - s.rows) * CeilDiv(targets[2].size(), uk_.tile) *
@@ -217,8 +218,8 @@ class NhwcWorker {
       }
       if (plan_.staged) Stage(sources, c);
       if (p_.dw && p_.channels_first) {
-        ForEachRows(&Axis::target, targets, c, [&](const Rows& rows, Index pixel) {
-          transposer_.Read(p_.forward_input, rows, transposed_input + pixel * pitch_, pitch_);
+        ForEachPixels(&Axis::target, targets, [&](Range pixels, Index place) {
+          target_.Read(uk_, p_.forward_input, pixels, c, transposed_input + place * pitch_, pitch_);
         });
       }
       const Index from =
@@ -227,6 +228,7 @@ class NhwcWorker {
           p_.channels_first ? -corner(targets, target) : image_ * TargetPixels(p_) * all + c.first;
       const Index slot = (c.first - channels_.first) * slots_;
       s.width = p_.channels_first ? max(c.size(), uk_.lanes) : c.size();
+      s.steps = FromChannel(p_.steps, image_ / p_.batch * all + c.first);
       s.taps = taps_ + (p_.target.data ? slot : 0), s.sums = sums_ + (p_.dw ? slot : 0);
       ForEachSequence(p_, image_, targets[2], [&](Range run, Range real) {
         w_axis_.ForEachTile(run, uk_.tile, [&](Index first, Index count) {
@@ -238,8 +240,8 @@ class NhwcWorker {
         });
       });
       if (p_.target.data && p_.channels_first) {
-        ForEachRows(&Axis::target, targets, c, [&](const Rows& rows, Index pixel) {
-          transposer_.Write(transposed_ + pixel * pitch_, pitch_, p_.target, rows);
+        ForEachPixels(&Axis::target, targets, [&](Range pixels, Index place) {
+          target_.Write(uk_, transposed_ + place * pitch_, pitch_, p_.target, pixels, c);
         });
       }
       if (p_.dbias) SumBias(targets, OwnedSources(p_, c));
@@ -248,23 +250,23 @@ class NhwcWorker {
 
   void SumBias(const Box& targets, Range own) {
     float* to = bias_sums_ + own.first - OwnedSources(p_, channels_).first;
-    ForEachRows(&Axis::source, ForEachAxis(p_, Owned, targets), own, [&](const Rows& rows, Index) {
-      (p_.channels_first ? uk_.sum_rows : uk_.sum_columns)(p_.source, rows, to);
-    });
+    ForEachPixels(&Axis::source, ForEachAxis(p_.axes, Owned, targets),
+                  [&](Range pixels, Index) { source_.Sum(uk_, p_.source, pixels, own, to); });
   }
 
   const Problem& p_;
   const Microkernels& uk_;
   const NhwcPlan& plan_;
+  const PartialSums& tasks_;
   const TapOrder order_;
   const TileAxis w_axis_;
-  const Index bias_slot_, slots_;
+  const Index slots_;
   const bool grouped_;
   const Index pitch_, gather_pitch_, packed_;
-  const Scratch taps_, sums_, bias_sums_;
-  const Scratch stage_, gathered_;  // the source, by target channel and by its own
-  const Scratch transposed_;        // the target and the forward input, if they are channels-first
-  Transposer transposer_;
+  const View source_ = SourceView(p_), target_ = TargetView(p_);
+  float *taps_, *sums_, *bias_sums_;
+  float *stage_, *gathered_;  // the source, by target channel and by its own
+  float* transposed_;         // the target and the forward input, if they are channels-first
   std::vector<TapSegment> segments_;
   std::vector<TargetRow> rows_;
   std::vector<Line> lines_;
@@ -274,8 +276,12 @@ class NhwcWorker {
 
 }  // namespace
 
-void RunDwconvNhwc(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  RunTasks<NhwcWorker>(p, uk, pool, NhwcPlan(p, uk));
+void NhwcPlan::Run(const Arrays& arrays, const Pool& pool) const {
+  RunSplit<NhwcWorker>(pool, *this, arrays);
+}
+
+Plan PlanDwconvNhwc(const Convolution& p, const Machine& machine) {
+  return std::make_unique<NhwcPlan>(p, machine);
 }
 
 }  // namespace jk

@@ -3,13 +3,16 @@
 
 #include <numeric>
 
-#include "runtime/tasks.h"
+#include "dwconv/prefetch.h"
+#include "runtime/sums.h"
 
 namespace jk {
 
 // A block is one region by `block_channels`. A task takes `task_channels` through a run of regions.
-struct NhwcPlan {
+struct NhwcPlan : Operator {
+  const Convolution p;
   Split split;
+  Index threads, tasks;
   Regions regions;
   Index gap;  // between a tile's targets
   Index block_channels, task_channels;
@@ -18,7 +21,7 @@ struct NhwcPlan {
   bool expands_groups;  // in scratch; a vector that holds whole groups is permuted as it is read
   bool prefetches;
 
-  NhwcPlan(const Problem& p, const Microkernels& uk) {
+  NhwcPlan(const Convolution& p, const Machine& machine) : Operator(machine), p(p) {
     const auto& [d_axis, h_axis, w_axis] = p.axes;
     const Index channels = TargetChannels(p), pixels = p.batch * TargetPixels(p);
     const Index steps = Volume(Along(p.axes, &Axis::stride)) * h_axis.input_dilation;
@@ -33,8 +36,8 @@ struct NhwcPlan {
     const bool is_square =
         p.source_per_group == p.target_per_group && uk.lanes % p.source_per_group == 0;
     expands_groups = !is_square;
-    staged = !IsPlain(p.source) || p.channels_first || expands_groups || channels < uk.lanes ||
-             (reuses_much && Aliases(p, uk));
+    staged = !HasPlainSource(p) || p.channels_first || expands_groups || channels < uk.lanes ||
+             (reuses_much && Aliases());
 
     // A block takes few enough channels for its sources to last in the first-level cache from one
     // row to the next. But a pixel that fills a page is a stream that the hardware can follow.
@@ -61,7 +64,7 @@ struct NhwcPlan {
     }
     const auto shrink = [&](Index floats_each, Index most, const Sizes& least) {
       for (int i = 0; i < 3; ++i) {
-        while (Reaches(p, size) * floats_each > most && size[i] >= 2 * least[i]) size[i] /= 2;
+        while (Reaches(size) * floats_each > most && size[i] >= 2 * least[i]) size[i] /= 2;
       }
     };
     if (staged) shrink(block_channels * (is_square ? 1 : p.source_per_group), 64 << 10, least);
@@ -75,36 +78,39 @@ struct NhwcPlan {
     // they give too few tasks, divide the channels, and after them the rows. Threads that share a
     // pixel slow each other down, so a layer that memory limits avoids the first.
     const Index most_runs = max<Index>(pixels / (p.backward ? 256 : 128), 1);
-    const auto runs = [&] { return min(p.batch * Regions(p, size).count(), most_runs); };
-    const Index tasks = min<Index>(WantedTasks(p), 128);
+    const auto runs = [&] { return min(p.batch * Regions(p.axes, size).count(), most_runs); };
+    const Index wanted_tasks = min<Index>(WantedTasks(p), 128);
     const bool divides = p.channels_first || most_runs < (reuses_much && !is_sequence ? 12 : 4);
     const Index most = clamp<Index>((64 << 10) / (Taps(p) * p.source_per_group), 32,
                                     streams && gap >= 4 ? 1024 : 4096);
-    const Index wanted = divides ? clamp<Index>(channels * runs() / tasks, 32, most) : most;
+    const Index wanted = divides ? clamp<Index>(channels * runs() / wanted_tasks, 32, most) : most;
     if (streams) block_channels = min(block_channels, RoundUp(max<Index>(wanted, 256), uk.lanes));
     const Index blocks = Range{0, channels}.Parts(block_channels, uk.lanes);
     task_channels = block_channels * EvenPart(blocks, wanted / block_channels);
     const Index parts = Range{0, channels}.Parts(task_channels, uk.lanes);
     if (!staged && !reuses_much) least[1] = 4 * h_axis.dilation;
-    while (size[1] >= 2 * least[1] && runs() < min(tasks / parts, most_runs)) size[1] /= 2;
+    while (size[1] >= 2 * least[1] && runs() < min(wanted_tasks / parts, most_runs)) size[1] /= 2;
     for (int i = 0; i < 2; ++i) size[i] = EvenPart(p.axes[i].target, size[i]);
 
-    regions = Regions(p, size);
-    reach = Reaches(p, size);
+    regions = Regions(p.axes, size);
+    reach = Reaches(size);
     split = WithRuns(p, parts, runs());
+    threads = machine.ThreadsFor(Work(p)), tasks = p.weight_batch * split.parts * split.runs;
   }
 
+  void Run(const Arrays&, const Pool&) const override;
+
  private:
-  static Index Reaches(const Problem& p, const Sizes& size) {
+  Index Reaches(const Sizes& size) const {
     return Reach(p.axes[0], size[0]) * Reach(p.axes[1], size[1]) * Reach(p.axes[2], size[2]);
   }
 
   // Pixels whose distance has a large power of two in it fall into few sets of the first-level
   // cache, so that a tile evicts its own sources.
-  static bool Aliases(const Problem& p, const Microkernels& uk) {
+  bool Aliases() const {
     constexpr Index kWayFloats = 1024, kWays = 8;
     const Index sets = kWayFloats / max<Index>(std::gcd(SourceChannels(p), kWayFloats), 16);
-    return Reaches(p, {1, 1, uk.tile}) > sets * kWays;
+    return Reaches({1, 1, uk.tile}) > sets * kWays;
   }
 };
 

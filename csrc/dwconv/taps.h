@@ -1,7 +1,9 @@
 // Packs the taps, and lists those that do not read padding, in the forms that DwconvArgs takes.
 #pragma once
 
-#include "runtime/scratch.h"
+#include <cstdlib>
+
+#include "runtime/convolution.h"
 
 namespace jk {
 
@@ -10,7 +12,7 @@ struct TapOrder {
   Index first, channel_step;
   Sizes step;
 
-  explicit TapOrder(const Problem& p) : first(0), channel_step(p.channels_first ? Taps(p) : 1) {
+  explicit TapOrder(const Convolution& p) : first(0), channel_step(p.channels_first ? Taps(p) : 1) {
     Index unit = p.channels_first ? 1 : p.source_per_group;
     for (int i = 2; i >= 0; unit *= p.axes[i--].taps) {
       step[i] = p.backward ? -unit : unit;
@@ -29,28 +31,20 @@ void ForEachVector(const Microkernels& uk, Range channels, Use use) {
   }
 }
 
-// Each vector of channels has a vector for each tap, for the bias, and each scale and shift.
-inline Index TapSlots(const Problem& p) {
-  return Taps(p) * p.source_per_group + 1 + 2 * p.affine.count;
-}
+// Each vector of channels has a vector for each tap.
+inline Index TapSlots(const Convolution& p) { return Taps(p) * p.source_per_group; }
 
 inline void PackTaps(const Problem& p, const Microkernels& uk, Index weight_index, Range channels,
                      float* packed) {
   const float* weights = p.weights + weight_index * Weights(p);
-  const Index taps = Taps(p) * p.source_per_group, all = TargetChannels(p);
+  const Index taps = TapSlots(p), all = TargetChannels(p);
   ForEachVector(uk, channels, [&](Index n, Range c) {
-    float* to = packed + n * TapSlots(p) * uk.lanes;
+    float* to = packed + n * taps * uk.lanes;
     if (p.channels_first) {
       uk.transpose(weights, {c.first * taps, c.size(), taps, taps}, to, uk.lanes);
     } else {
       uk.read({weights}, {c.first, taps, c.size(), all}, to, uk.lanes);
     }
-    to += taps * uk.lanes;
-    const Rows own = {weight_index * all + c.first, 1, c.size(), 0};
-    p.bias ? uk.read({p.bias}, own, to, 0) : Zero(to, uk.lanes);
-    const Rows each = {own.at, p.affine.count, c.size(), p.affine.step};
-    uk.read({p.affine.scale}, each, to + uk.lanes, 2 * uk.lanes);
-    uk.read({p.affine.shift}, each, to + 2 * uk.lanes, 2 * uk.lanes);
   });
 }
 

@@ -1,133 +1,108 @@
-// The library's entry points: three XLA handlers, and what Python asks before it registers them.
-#include <string>
-#include <string_view>
+// The library's entry points: the XLA handlers, and what Python asks before it registers them.
+//
+// A call has two attributes. "layers" is as Call takes it. With "has_parts", the call is repeated
+// along the leading axis of its buffers, and a buffer with only one part is shared.
+#include <mutex>
 
-#include "ffi/dispatch.h"
+#include "ffi/call.h"
 #include "ffi/export.h"
 #include "ffi/simulation.h"
-#include "runtime/isa.h"
-#include "xla/ffi/api/ffi.h"
-
-#define JK_FIELD(Struct, name) xla::ffi::StructMember<decltype(jk::Struct::name)>(#name)
-
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jk::AxisDescription, JK_FIELD(AxisDescription, size),
-                                      JK_FIELD(AxisDescription, out_size),
-                                      JK_FIELD(AxisDescription, taps),
-                                      JK_FIELD(AxisDescription, stride),
-                                      JK_FIELD(AxisDescription, dilation),
-                                      JK_FIELD(AxisDescription, low));
-
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jk::EpilogueDescription,
-                                      JK_FIELD(EpilogueDescription, activation),
-                                      JK_FIELD(EpilogueDescription, alpha),
-                                      JK_FIELD(EpilogueDescription, low),
-                                      JK_FIELD(EpilogueDescription, high),
-                                      JK_FIELD(EpilogueDescription, saves_output));
-
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(
-    jk::Description, JK_FIELD(Description, kernel), JK_FIELD(Description, isa),
-    JK_FIELD(Description, buffers), JK_FIELD(Description, channels_first),
-    JK_FIELD(Description, mirrors_weights), JK_FIELD(Description, weight_batch),
-    JK_FIELD(Description, batch), JK_FIELD(Description, groups),
-    JK_FIELD(Description, in_per_group), JK_FIELD(Description, out_per_group),
-    JK_FIELD(Description, epsilon), JK_FIELD(Description, is_centred), JK_FIELD(Description, panel),
-    JK_FIELD(Description, depth), JK_FIELD(Description, height), JK_FIELD(Description, width),
-    JK_FIELD(Description, epilogue), JK_FIELD(Description, has_parts));
+#include "ffi/version1.h"
 
 namespace jk {
 namespace {
 
 namespace ffi = xla::ffi;
 
-Buffer Of(const ffi::AnyBuffer& buffer, Index part, Index parts) {
-  const auto type = buffer.element_type();
-  return {static_cast<char*>(buffer.untyped_data()) + buffer.size_bytes() / parts * part,
-          Index(buffer.element_count()) / parts,
-          type == ffi::F32    ? Type::kF32
-          : type == ffi::BF16 ? Type::kBF16
-          : type == ffi::F16  ? Type::kF16
-          : type == ffi::F64  ? Type::kF64
-          : type == ffi::S32  ? Type::kS32
-                              : Type::kOther};
+// What a compiled program keeps for one of its calls. XLA tells the number of threads only when it
+// runs, so the plan is made by the first run.
+struct State {
+  static inline ffi::TypeId id = {};
+  std::mutex mutex;
+  std::shared_ptr<const Call> call;
+  Index threads = 0;
+};
+
+// Doing it here, and not from Python, needs no backend when jkernels is imported. The address keeps
+// the name apart from that of another copy of the library.
+XLA_FFI_Error* RegisterState(const XLA_FFI_Api* api) {
+  static constexpr XLA_FFI_TypeInfo kInfo = ffi::MakeTypeInfo<State>();
+  const std::string name = "jkernels " + std::to_string(std::uintptr_t(&kInfo));
+  return ffi::Ffi::RegisterTypeId(api, name, &State::id, &kInfo);
 }
 
-ffi::Error Handle(ffi::ThreadPool threads, const std::vector<Call>& calls,
-                  ffi::RemainingArgs operands, ffi::RemainingRets results) try {
-  std::vector<ffi::AnyBuffer> given;
-  given.reserve(operands.size() + results.size());
-  for (size_t i = 0; i < operands.size(); ++i) given.push_back(*operands.get<ffi::AnyBuffer>(i));
-  for (size_t i = 0; i < results.size(); ++i) given.push_back(**results.get<ffi::AnyBuffer>(i));
-  const auto parts_of = [&](const ffi::AnyBuffer& b) {
-    return !calls[0].description.has_parts ? 1 : b.dimensions().size() ? b.dimensions()[0] : 0;
-  };
-  Pool pool = {threads.num_threads(), [&](auto work) { threads.Schedule(std::move(work)); }};
+ffi::ErrorOr<std::unique_ptr<State>> Instantiate(ffi::Dictionary) {
+  return std::make_unique<State>();
+}
+
+Type TypeOf(ffi::DataType type) {
+  constexpr ffi::DataType kTypes[] = {ffi::F32, ffi::BF16, ffi::F16, ffi::F64, ffi::S32};
+  return Type(std::find(std::begin(kTypes), std::end(kTypes), type) - kTypes);
+}
+
+ffi::Error Execute(ffi::ThreadPool threads, State* state, ffi::Dictionary attributes,
+                   ffi::RemainingArgs operands, ffi::RemainingRets results) try {
+  Pool pool = {max<Index>(threads.num_threads(), 1),
+               [&](auto work) { threads.Schedule(std::move(work)); }};
   if (simulation.threads) pool.threads = simulation.threads, pool.simulation = &simulation;
   const double start = pool.simulation ? Now() : 0;
-  const auto find_isa = [&](const Problem& p) {
-    return FindMicrokernels(calls[0].description.isa, p);
+  const auto given = [&](std::size_t i) {
+    return i < operands.size() ? *operands.get<ffi::AnyBuffer>(i)
+                               : **results.get<ffi::AnyBuffer>(i - operands.size());
   };
-  const char* fault = results.size() ? nullptr : "a buffer is missing";
-  std::vector<Buffer> buffers(given.size());
-  for (Index part = 0; !fault && part < parts_of(given.back()); ++part) {
-    for (size_t i = 0; i < given.size(); ++i) {
-      const Index parts = parts_of(given[i]);
-      if (parts != 1 && parts != parts_of(given.back()))
-        return ffi::Error::InvalidArgument("jkernels: the buffers have different numbers of parts");
-      buffers[i] = Of(given[i], part % parts, parts);
+  const auto flag = attributes.get<bool>("has_parts");
+  const bool has_parts = flag.has_value() ? *flag : HasPartsInVersion1(attributes);
+  const auto parts_of = [&](const ffi::AnyBuffer& b) {
+    return !has_parts ? 1 : b.dimensions().size() ? b.dimensions()[0] : 0;
+  };
+  Require(results.size(), "a buffer is missing");
+  std::vector<Buffer> buffers(operands.size() + results.size());
+  for (Index part = 0, parts = parts_of(given(buffers.size() - 1)); part < parts; ++part) {
+    for (std::size_t i = 0; i < buffers.size(); ++i) {
+      const ffi::AnyBuffer b = given(i);
+      const Index own = parts_of(b);
+      Require(own == 1 || own == parts, "the buffers have different numbers of parts");
+      buffers[i] = {static_cast<char*>(b.untyped_data()) + b.size_bytes() / own * (part % own),
+                    Index(b.element_count()) / own, TypeOf(b.element_type()), i >= operands.size()};
     }
-    std::vector<Call> own = calls;
-    fault = Assign(buffers, operands.size(), own);
-    if (!fault) fault = CheckAndRun(own, find_isa, pool);
+    std::unique_lock lock(state->mutex);
+    if (state->threads != pool.threads) {
+      const auto layers = attributes.get<std::string_view>("layers");
+      const std::string text =
+          layers.has_value() ? std::string(*layers) : FromVersion1(attributes, buffers);
+      state->call = std::make_shared<Call>(text, AvailableIsas(), pool.threads);
+      state->threads = pool.threads;
+    }
+    const std::shared_ptr<const Call> call = state->call;
+    lock.unlock();
+    call->Run(buffers, pool);
   }
   if (pool.simulation) simulation.totals.in_calls += Now() - start;
-  return fault ? ffi::Error::InvalidArgument(std::string("jkernels: ") + fault)
-               : ffi::Error::Success();
+  return ffi::Error::Success();
+} catch (const std::invalid_argument& fault) {
+  return ffi::Error::InvalidArgument(std::string("jkernels: ") + fault.what());
 } catch (const std::bad_alloc&) {
   return ffi::Error(ffi::ErrorCode::kResourceExhausted, "jkernels: no memory for scratch");
 }
 
-template <bool kBackward>
-ffi::Error HandleLayer(ffi::ThreadPool threads, Description description,
-                       ffi::RemainingArgs operands, ffi::RemainingRets results) {
-  return Handle(threads, {{description, kBackward}}, operands, results);
-}
-
-ffi::Error HandleBlock(ffi::ThreadPool threads, ffi::Dictionary layers, ffi::RemainingArgs operands,
-                       ffi::RemainingRets results) {
-  std::vector<Call> calls;
-  calls.reserve(3);
-  for (const char* name : {"layer0", "layer1", "layer2"}) {
-    if (!calls.empty() && !layers.contains(name)) break;
-    const auto description = layers.get<Description>(name);
-    if (description.has_error()) return description.error();
-    calls.push_back({*description});
-  }
-  return Handle(threads, calls, operands, results);
-}
-
-template <class Attributes>
-auto Signature() {
-  return ffi::Ffi::Bind()
-      .Ctx<ffi::ThreadPool>()
-      .Attrs<Attributes>()
-      .RemainingArgs()
-      .RemainingRets();
-}
-
-XLA_FFI_DEFINE_HANDLER(kForward, HandleLayer<false>, Signature<Description>());
-XLA_FFI_DEFINE_HANDLER(kBackward, HandleLayer<true>, Signature<Description>());
-XLA_FFI_DEFINE_HANDLER(kBlock, HandleBlock, Signature<ffi::Dictionary>());
+XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate, ffi::Ffi::BindInstantiate().Attrs());
+XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
+                       ffi::Ffi::Bind()
+                           .Ctx<ffi::ThreadPool>()
+                           .Ctx<ffi::State<State>>()
+                           .Attrs()
+                           .RemainingArgs()
+                           .RemainingRets());
 
 }  // namespace
 }  // namespace jk
 
-JK_EXPORT XLA_FFI_Error* jkernels_forward(XLA_FFI_CallFrame* frame) { return jk::kForward(frame); }
-
-JK_EXPORT XLA_FFI_Error* jkernels_backward(XLA_FFI_CallFrame* frame) {
-  return jk::kBackward(frame);
+JK_EXPORT XLA_FFI_Error* jkernels_instantiate(XLA_FFI_CallFrame* frame) {
+  static XLA_FFI_Error* const fault = jk::RegisterState(frame->api);
+  return fault ? fault : jk::kInstantiate(frame);
 }
 
-JK_EXPORT XLA_FFI_Error* jkernels_block(XLA_FFI_CallFrame* frame) { return jk::kBlock(frame); }
+JK_EXPORT XLA_FFI_Error* jkernels_execute(XLA_FFI_CallFrame* frame) { return jk::kExecute(frame); }
 
 // The version of jaxlib whose headers this library was built against.
 JK_EXPORT const char* jkernels_jaxlib_version() { return JK_JAXLIB_VERSION; }

@@ -2,16 +2,16 @@
 #include "ffi/simulation.h"
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
-#include <utility>
 
 #include "ffi/export.h"
 
 // Starts afresh with so many threads, or with 0 stops. Returns the totals until now.
 JK_EXPORT jk::Simulation::Totals jkernels_simulate(jk::Index threads, double wake_seconds) {
-  return std::exchange(jk::simulation, {threads, wake_seconds}).totals;
+  return jk::simulation.Restart(threads, wake_seconds);
 }
 
 // The median time that a thread takes to start work, if it sleeps as those of XLA's pool do.

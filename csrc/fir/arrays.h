@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "runtime/workspace.h"
+#include "runtime/sums.h"
 
 namespace jk {
 
@@ -42,7 +42,7 @@ const T* WeightsAs(const Problem& p) {
 struct Filter {
   Index first, step;
 
-  Filter(const Problem& p, Index target, Index source) {
+  Filter(const Convolution& p, Index target, Index source) {
     const Index all = TargetChannels(p), taps = Taps(p), own = target % all;
     const Index inputs = p.backward ? p.target_per_group : p.source_per_group;
     const Index outputs = p.backward ? SourceChannels(p) : all;
@@ -57,12 +57,12 @@ struct Filter {
   Index operator[](Index tap) const { return first + tap * step; }
 };
 
-// dw and dbias in double, with a copy for each run of blocks. The copies are added in order.
+// dw and dbias in double, with a copy for each run of blocks.
 class FilterSums {
  public:
   // A run holds its own copy, so few weights allow more runs.
-  static Index Runs(const Problem& p, Index most) {
-    const Index weights = p.dw ? p.weight_batch * Weights(p) : 1;
+  static Index Runs(const Convolution& p, Index most) {
+    const Index weights = p.finds_dw ? p.weight_batch * Weights(p) : 1;
     return clamp<Index>((128 << 10) / weights, min<Index>(most, 2), most);
   }
 
@@ -81,11 +81,9 @@ class FilterSums {
 
   // Dw holds the sums of these taps, in this order. The others' are zero.
   template <class T>
-  void AddUp(const std::vector<Index>& taps) const {
+  void AddUp(const std::vector<Index>& taps, const Machine& machine, const Pool& pool) const {
     double* const total = sums_.data();
-    for (Index run = 1; run < runs_; ++run) {
-      for (Index i = 0; i < copy_; ++i) total[i] += total[run * copy_ + i];
-    }
+    AddCopies(machine, pool, total, copy_, total + copy_, runs_ - 1, copy_);
     std::copy_n(Dbias(0), biases_, p_.dbias);
     if (!p_.dw) return;
     T* const dw = reinterpret_cast<T*>(p_.dw);

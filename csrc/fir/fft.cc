@@ -5,6 +5,7 @@
 // The rest are summed directly: those in a silence or near a NaN, and a few by chance. So are the
 // taps of dw. Sums of whole numbers are rounded to whole numbers, if the error is under a half.
 // Where much is in doubt, the fir kernel does the whole pass.
+#include <atomic>
 #include <cmath>
 #include <mutex>
 #include <numeric>
@@ -12,6 +13,7 @@
 #include "fir/arrays.h"
 #include "fir/spread.h"
 #include "runtime/kernels.h"
+#include "ukernels/steps.h"
 
 namespace jk {
 namespace {
@@ -20,6 +22,7 @@ namespace {
 constexpr double kError = 0x1p-49;
 // About how many times as long a single direct sum takes here as in the fir kernel.
 constexpr Index kDotCost = 8;
+constexpr Index kMaxTaps = 1 << 20;
 
 // The roots of unity that FftArgs describes. The longest table so far is kept.
 std::shared_ptr<const std::vector<double>> Roots(Index size) {
@@ -38,45 +41,23 @@ std::shared_ptr<const std::vector<double>> Roots(Index size) {
 }
 
 // A task takes one target channel through a run of pairs of blocks.
-struct FftPlan {
-  const Problem& p;
-  const Microkernels& uk;
-  const Axis& axis;
-  const Index size, block, blocks, pairs;  // `blocks` in one image
-  const Index runs, tasks, threads;
-  const FilterSums sums;
-  const std::shared_ptr<const std::vector<double>> roots;
-  // A pair with many outputs in doubt is put off, until it is known how many there are in all.
-  bool puts_off = true;
-  mutable std::vector<char> is_put_off;  // [channel][pair]
-  mutable std::atomic<Index> outputs_put_off = 0;
-  mutable std::atomic<bool> is_spoilt = false;
+struct FftPlan : Operator {
+  const Convolution p;
+  const Axis& axis = p.axes[2];
+  const Index size = BestSize(), block = size - axis.taps + 1;
+  const Index blocks = CeilDiv(axis.target, block);  // in one image
+  const Index pairs = CeilDiv(p.batch * blocks, 2);
+  const Index runs =
+      FilterSums::Runs(p, min(CeilDiv(32, Channels()), p.finds_dw ? CeilDiv(pairs, 2) : pairs));
+  const Index tasks = Channels() * runs, threads = machine.ThreadsFor(Work(p));
 
-  FftPlan(const Problem& p, const Microkernels& uk, const Pool& pool)
-      : p(p),
-        uk(uk),
-        axis(p.axes[2]),
-        size(BestSize()),
-        block(size - axis.taps + 1),
-        blocks(CeilDiv(axis.target, block)),
-        pairs(CeilDiv(p.batch * blocks, 2)),
-        runs(FilterSums::Runs(p, min(CeilDiv(16, Channels()), p.dw ? CeilDiv(pairs, 2) : pairs))),
-        tasks(Channels() * runs),
-        threads(UsefulThreads(pool, Work(p))),
-        sums(p, runs),
-        roots(Roots(size)),
-        is_put_off(p.dw ? 0 : Channels() * pairs) {}
+  FftPlan(const Convolution& p, const Machine& machine) : Operator(machine), p(p) {}
 
-  void PutOff(Index channel, Index pair, Index outputs) const {
-    is_put_off[channel * pairs + pair] = true;
-    if ((outputs_put_off += outputs) * kDotCost > Channels() * p.batch * axis.target) {
-      is_spoilt = true;
-    }
-  }
+  void Run(const Arrays&, const Pool&) const override;
 
- private:
   Index Channels() const { return p.weight_batch * TargetChannels(p); }
 
+ private:
   // An element costs more in a longer transform, and much more in one that leaves the cache.
   Index BestSize() const {
     std::pair<double, Index> best = {INFINITY, 0};
@@ -89,12 +70,33 @@ struct FftPlan {
   }
 };
 
+// What the tasks of one run share.
+struct FftRun {
+  const FftPlan& plan;
+  const Problem p;
+  const FilterSums sums{p, plan.runs};
+  const std::shared_ptr<const std::vector<double>> roots = Roots(plan.size);
+  // A pair with many outputs in doubt is put off, until it is known how many there are in all.
+  bool puts_off = true;
+  std::vector<char> is_put_off = std::vector<char>(p.dw ? 0 : plan.Channels() * plan.pairs);
+  std::atomic<Index> outputs_put_off = 0;
+  std::atomic<bool> is_spoilt = false;
+
+  void PutOff(Index channel, Index pair, Index outputs) {
+    is_put_off[channel * plan.pairs + pair] = true;
+    if ((outputs_put_off += outputs) * kDotCost > plan.Channels() * p.batch * plan.axis.target) {
+      is_spoilt = true;
+    }
+  }
+};
+
 template <class T>
-class FftWorker {
+class FftWorker : public Worker {
  public:
-  FftWorker(const FftPlan& plan, Workspace& workspace)
+  FftWorker(const FftPlan& plan, FftRun& run, Workspace& workspace)
       : plan_(plan),
-        p_(plan.p),
+        shared_(run),
+        p_(run.p),
         fft_(plan.uk.fft),
         size_(plan.size),
         taps_(plan.axis.taps),
@@ -109,12 +111,12 @@ class FftWorker {
         filters_(workspace.Next().Get<double>(taps_ * inputs_)),
         norms_(inputs_) {}
 
-  void Run(Index task) {
+  void Run(Index task) override {
     channel_ = task / plan_.runs;
     const Range pairs = Range{0, plan_.pairs}.Share(task % plan_.runs, plan_.runs);
     if (p_.dw) return FindDw(pairs, task % plan_.runs);
-    for (Index pair = pairs.first; pair < pairs.end && !plan_.is_spoilt; ++pair) {
-      if (!plan_.puts_off && !plan_.is_put_off[channel_ * plan_.pairs + pair]) continue;
+    for (Index pair = pairs.first; pair < pairs.end && !shared_.is_spoilt; ++pair) {
+      if (!shared_.puts_off && !shared_.is_put_off[channel_ * plan_.pairs + pair]) continue;
       if (channel_ != std::exchange(transformed_, channel_)) TransformFilters();
       Convolve(pair);
     }
@@ -166,7 +168,7 @@ class FftWorker {
   }
   const FirKernels<T>& Fir() const { return FirOf<T>(plan_.uk); }
   FftArgs Args(const double* from, double* to) const {
-    return {from, to, size_, half_, plan_.roots->data()};
+    return {from, to, size_, half_, shared_.roots->data()};
   }
 
   // They are divided by the size, which the inverse transform multiplies by.
@@ -197,8 +199,8 @@ class FftWorker {
       const auto [image, targets] = BlockOf(pair, part);
       if (!targets.size()) continue;
       const Index count = DropSilent(part, Settle(part, targets.size(), norm));
-      if (plan_.puts_off && count * kDotCost > targets.size()) {
-        plan_.PutOff(channel_, pair, count);
+      if (shared_.puts_off && count * kDotCost > targets.size()) {
+        shared_.PutOff(channel_, pair, count);
         continue;
       }
       SumDirectly(part, count);
@@ -275,14 +277,10 @@ class FftWorker {
   }
 
   void ApplyChannelSteps(Index count) {
-    for (Index n = 0; p_.bias && n < count; ++n) row_[n] += p_.bias[channel_];
-    for (Index i = 0, at = channel_; i < p_.affine.count; ++i, at += p_.affine.step) {
-      const T scale = p_.affine.scale[at], shift = p_.affine.shift[at];
-      const bool divides = p_.affine.divides && p_.affine.divides[i];
-      for (Index n = 0; n < count; ++n) {
-        row_[n] = (divides ? row_[n] / scale : row_[n] * scale) + shift;
-      }
-    }
+    ApplySteps(p_.steps, [&](auto use) {
+      for (Index n = 0; n < count; ++n)
+        use(row_[n], [&](const float* row) { return row[channel_]; });
+    });
   }
 
   // What bounds the error of one filter's dw.
@@ -295,7 +293,7 @@ class FftWorker {
   void FindDw(Range pairs, Index run) {
     std::vector<Bound> bounds(inputs_);
     Spread<T> of_x;
-    for (Index pair = pairs.first; pair < pairs.end && !plan_.is_spoilt; ++pair) {
+    for (Index pair = pairs.first; pair < pairs.end && !shared_.is_spoilt; ++pair) {
       const double x_norm = Read(&Axis::target, pair, channel_ % TargetChannels(p_), other_);
       of_x.Add(other_, size_), of_x.Add(other_ + half_, size_);
       fft_.forward(Args(other_, other_));
@@ -308,13 +306,13 @@ class FftWorker {
         fft_.multiply(Args(spectrum_, spectra_ + 2 * half_ * m), other_, pair > pairs.first);
       }
     }
-    for (Index m = 0; m < inputs_ && !plan_.is_spoilt; ++m) {
-      double *const sums = spectra_ + 2 * half_ * m, *const dw = plan_.sums.Dw(run, channel_, m);
+    for (Index m = 0; m < inputs_ && !shared_.is_spoilt; ++m) {
+      double *const sums = spectra_ + 2 * half_ * m, *const dw = shared_.sums.Dw(run, channel_, m);
       fft_.inverse(Args(sums, sums));
       for (Index k = 0; k < taps_; ++k) dw[k] = sums[k] / size_;
       const Index count = SettleTaps(dw, bounds[m], of_x);
       if (count * kDotCost > taps_) {
-        plan_.is_spoilt = true;
+        shared_.is_spoilt = true;
       } else if (count) {
         SumTapsDirectly(pairs, m, count, dw);
       }
@@ -350,6 +348,7 @@ class FftWorker {
   }
 
   const FftPlan& plan_;
+  FftRun& shared_;
   const Problem& p_;
   const FftKernels& fft_;
   const Index size_, taps_, inputs_, half_;  // The imaginary parts lie `half_` after the real ones.
@@ -362,23 +361,43 @@ class FftWorker {
 };
 
 template <class T>
-void RunFftAs(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  FftPlan plan(p, uk, pool);
-  RunWorkers<FftWorker<T>>(pool, plan);
-  if (plan.is_spoilt) return RunFir(p, uk, pool);
-  plan.puts_off = false;
-  if (plan.outputs_put_off) RunWorkers<FftWorker<T>>(pool, plan);
-  std::vector<Index> taps(p.dw ? Taps(p) : 0);
+void RunAs(const FftPlan& plan, const Arrays& arrays, const Pool& pool) {
+  FftRun run = {plan, {plan.p, arrays}};
+  RunTasks<FftWorker<T>>(pool, plan, run);
+  if (run.is_spoilt) return PlanFir(plan.p, plan.machine)->Run(arrays, pool);
+  run.puts_off = false;
+  if (run.outputs_put_off) RunTasks<FftWorker<T>>(pool, plan, run);
+  std::vector<Index> taps(run.p.dw ? Taps(run.p) : 0);
   std::iota(taps.begin(), taps.end(), 0);
-  plan.sums.AddUp<T>(taps);
+  run.sums.AddUp<T>(taps, plan.machine, pool);
 }
+
+void FftPlan::Run(const Arrays& arrays, const Pool& pool) const {
+  (p.source_type == Type::kF64 ? RunAs<double> : RunAs<float>)(*this, arrays, pool);
+}
+
+// One operator for dw, and one for the target.
+struct FftPasses : Operator {
+  std::vector<Plan> passes;
+
+  FftPasses(const Convolution& p, const Machine& machine) : Operator(machine) {
+    if (p.finds_dw) passes.push_back(Make<FftPlan>(ForDw(p), machine));
+    if (p.finds_target) passes.push_back(Make<FftPlan>(ForDx(p), machine));
+  }
+
+  void Run(const Arrays& arrays, const Pool& pool) const override {
+    for (const Plan& pass : passes) pass->Run(arrays, pool);
+  }
+};
 
 }  // namespace
 
-void RunFft(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  const auto run = p.source.type == Type::kF64 ? RunFftAs<double> : RunFftAs<float>;
-  if (p.dw) run(ForDw(p), uk, pool);
-  if (p.target.data) run(ForDx(p), uk, pool);
+Plan PlanFft(const Convolution& p, const Machine& machine) {
+  const Axis& a = p.axes[2];
+  Require(IsSequence(p) && max({a.stride, a.input_dilation, a.dilation}) == 1 && a.taps <= kMaxTaps,
+          "it takes only sequences, up to 1048576 taps, and no stride or dilation");
+  Require(!p.finds_dbias, "it finds no dbias");
+  return PlanRepaired(p, machine, Make<FftPasses>, true);
 }
 
 }  // namespace jk

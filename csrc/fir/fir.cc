@@ -4,34 +4,32 @@
 // taken apart into planes in cache, and its targets are put together from theirs. In the backward
 // pass the planes of dy serve both dx and dw. Few taps leave it bound by memory, and many by the
 // multiply-add units.
+#include <optional>
+
 #include "fir/planes.h"
 #include "runtime/kernels.h"
 
 namespace jk {
 namespace {
 
-struct FirWork : FirPlan {
-  const FilterSums sums;
-
-  FirWork(const Problem& given, const Microkernels& uk, const Pool& pool)
-      : FirPlan(given, uk, pool), sums(p, runs) {}
-};
+constexpr double kMaxPlanes = 1 << 12;
 
 template <class T>
-class FirWorker {
+class FirWorker : public Worker {
  public:
-  FirWorker(const FirWork& plan, Workspace& workspace)
+  FirWorker(const FirPlan& plan, const Problem& p, const FilterSums& sums, Workspace& workspace)
       : plan_(plan),
-        p_(plan.p),
+        p_(p),
+        sums_(sums),
         taps_(plan.taps.size()),
         woven_(workspace.Next()),
-        source_(plan, &Axis::source, workspace, woven_),
+        source_(plan, p, &Axis::source, workspace, woven_),
         weights_(workspace.Next().Get<T>(plan.part * p_.source_per_group * taps_)) {
-    if (p_.target.data) target_.emplace(plan, &Axis::target, workspace, woven_);
-    if (p_.dw) forward_input_.emplace(plan, &Axis::target, workspace, woven_);
+    if (p_.target.data) target_.emplace(plan, p, &Axis::target, workspace, woven_);
+    if (p_.dw) forward_input_.emplace(plan, p, &Axis::target, workspace, woven_);
   }
 
-  void Run(Index task) {
+  void Run(Index task) override {
     const Index number = task / plan_.runs, weight_index = number / plan_.parts;
     run_ = task % plan_.runs, channels_ = plan_.Part(number % plan_.parts);
     first_channel_ = weight_index * TargetChannels(p_);
@@ -123,13 +121,13 @@ class FirWorker {
         args.weights = weights_ + (own * p_.source_per_group + m) * taps_;
         args.source_taps = taps_, args.target_taps = taps_ * p_.source_per_group;
         const bool is_last = sources.end == group.end;
-        args.accumulates = m > 0, args.bias = p_.bias && is_last ? p_.bias + channel : nullptr;
-        args.affine = is_last ? FromChannel(p_.affine, channel) : Affine();
+        args.accumulates = m > 0,
+        args.steps = is_last ? FromChannel(p_.steps, channel) : ChannelSteps();
         FirOf<T>(plan_.uk).convolve(args);
       }
       if (p_.dw) {
         args.target = forward_input_->Plane(plane, own);
-        args.sums = plan_.sums.Dw(run_, channel, m);
+        args.sums = sums_.Dw(run_, channel, m);
         args.source_taps = Taps(p_), args.target_taps = Taps(p_) * p_.source_per_group;
         FirOf<T>(plan_.uk).correlate(args);
       }
@@ -142,22 +140,18 @@ class FirWorker {
     std::vector<float> sums(own.size() + kMaxLanes);
     const auto add = [&](Index pixel, Index, Index count) {
       for (Index n = images.first; n < images.end; ++n) {
-        const Index at = n * all * pixels;
-        p_.channels_first
-            ? plan_.uk.sum_rows(p_.source,
-                                {at + own.first * pixels + pixel, own.size(), count, pixels},
-                                sums.data())
-            : plan_.uk.sum_columns(
-                  p_.source, {at + pixel * all + own.first, count, own.size(), all}, sums.data());
+        const Index first = n * pixels + pixel;
+        SourceView(p_).Sum(plan_.uk, p_.source, {first, first + count}, own, sums.data());
       }
     };
-    ForEachContiguous(ForEachAxis(p_, Owned, targets), Along(p_.axes, &Axis::source), add);
-    double* const to = plan_.sums.Dbias(run_) + images.first / p_.batch * all + own.first;
+    ForEachContiguous(ForEachAxis(p_.axes, Owned, targets), Along(p_.axes, &Axis::source), add);
+    double* const to = sums_.Dbias(run_) + images.first / p_.batch * all + own.first;
     for (Index i = 0; i < own.size(); ++i) to[i] += sums[i];
   }
 
-  const FirWork& plan_;
+  const FirPlan& plan_;
   const Problem& p_;
+  const FilterSums& sums_;
   const Index taps_;
   Reusable& woven_;
   Planes<T> source_;
@@ -170,15 +164,23 @@ class FirWorker {
 };
 
 template <class T>
-void RunFirAs(const FirWork& plan, const Pool& pool) {
-  RunWorkers<FirWorker<T>>(pool, plan);
-  plan.sums.AddUp<T>(plan.taps);
+void RunAs(const FirPlan& plan, const Problem& p, const Pool& pool) {
+  const FilterSums sums(p, plan.runs);
+  RunTasks<FirWorker<T>>(pool, plan, p, sums);
+  sums.AddUp<T>(plan.taps, plan.machine, pool);
 }
 
 }  // namespace
 
-void RunFir(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  (p.source.type == Type::kF64 ? RunFirAs<double> : RunFirAs<float>)(FirWork(p, uk, pool), pool);
+void FirPlan::Run(const Arrays& arrays, const Pool& pool) const {
+  (p.source_type == Type::kF64 ? RunAs<double> : RunAs<float>)(*this, {p, arrays}, pool);
+}
+
+Plan PlanFir(const Convolution& p, const Machine& machine) {
+  double planes = 1;
+  for (const Axis& a : p.axes) planes *= a.stride * a.input_dilation;
+  Require(planes <= kMaxPlanes, "it takes only strides whose product is up to 4096");
+  return PlanRepaired(p, machine, Make<FirPlan>, true);
 }
 
 }  // namespace jk

@@ -50,9 +50,8 @@ struct Frame {
 };
 
 // A task takes some target channels through a run of blocks. Its sources come in chunks.
-struct FirPlan {
-  const Problem p;
-  const Microkernels& uk;
+struct FirPlan : Operator {
+  const Convolution p;
   const Index lanes;
   const Polyphase axes[3];
   Sizes block, counts;  // of cells, and of blocks in an image
@@ -67,10 +66,10 @@ struct FirPlan {
   std::vector<FirSegments> segments;
   std::vector<Index> first_segments;  // of each target plane, and then their end
 
-  FirPlan(const Problem& given, const Microkernels& uk, const Pool& pool)
-      : p(Flattened(given)),
-        uk(uk),
-        lanes(uk.lanes * 4 / max<Index>(Bytes(p.source.type), 4)),
+  FirPlan(const Convolution& given, const Machine& machine)
+      : Operator(machine),
+        p(Flattened(given)),
+        lanes(uk.lanes * 4 / max<Index>(Bytes(p.source_type), 4)),
         axes{Polyphase(p.axes[0]), Polyphase(p.axes[1]), Polyphase(p.axes[2])},
         source_planes(axes[0].source_places * axes[1].source_places * p.axes[2].stride),
         target_planes(axes[0].target_places * axes[1].target_places * p.axes[2].input_dilation) {
@@ -90,8 +89,10 @@ struct FirPlan {
     SizeBlocks(), ChooseTiles(), ListSegments();
     blocks = CeilDiv(p.batch, frame.images) * Volume(counts);
     runs = FilterSums::Runs(p, min(CeilDiv(min<Index>(WantedTasks(p), 64), parts), blocks));
-    tasks = p.weight_batch * parts * runs, threads = UsefulThreads(pool, 2 * Work(p));
+    tasks = p.weight_batch * parts * runs, threads = machine.ThreadsFor(2 * Work(p));
   }
+
+  void Run(const Arrays&, const Pool&) const override;
 
   Range Part(Index number) const {
     if (part > p.target_per_group) return Range{0, TargetChannels(p)}.Part(number, part);

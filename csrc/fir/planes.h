@@ -9,8 +9,9 @@ template <class T>
 class Planes {
  public:
   // They are of the source, or of an array like the target.
-  Planes(const FirPlan& plan, Index Axis::* array, Workspace& workspace, Reusable& woven)
-      : p_(plan.p),
+  Planes(const FirPlan& plan, const Problem& p, Index Axis::*array, Workspace& workspace,
+         Reusable& woven)
+      : p_(p),
         uk_(plan.uk),
         frame_(plan.frame),
         is_source_(array == &Axis::source),

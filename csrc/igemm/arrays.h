@@ -1,16 +1,17 @@
 // A problem's source and target as channels-last float32, whatever their type and layout.
 #pragma once
 
-#include "runtime/transposer.h"
-#include "runtime/workspace.h"
+#include <vector>
+
+#include "runtime/convolution.h"
 
 namespace jk {
 
 // One group's channels. They are read in place if they can be, and otherwise a box is staged.
 class Source {
  public:
-  static bool IsStaged(const Problem& p) {
-    return !IsPlain(p.source) || IsSourcePlanar(p) || p.gate;
+  static bool IsStaged(const Convolution& p) {
+    return !HasPlainSource(p) || SourceView(p).is_planar() || p.has_gate;
   }
 
   // A vector's worth may be read past the end of a staged box.
@@ -36,18 +37,13 @@ class Source {
     for (Index image = images.first; image < images.end; ++image) {
       ForEachContiguous(box, sizes, [&](Index pixel, Index own, Index count) {
         float* const to = stage + (image - images.first) * steps_[0] + own * pitch;
-        const Rows rows = {(image * pixels + pixel) * all + first, count, own_inputs, all};
-        if (IsSourcePlanar(p_)) {
-          if (!transposer_) transposer_.emplace(uk_);
-          const Index at = (image * all + first) * pixels + pixel;
-          transposer_->Read(p_.source, {at, own_inputs, count, pixels}, to, pitch);
-        } else if (p_.gate) {
-          uk_.read_scaled(p_.source, rows, p_.gate + image * all + first, to, pitch);
-        } else {
-          uk_.read(p_.source,
-                   own_inputs == all && pitch == all ? Rows{rows.at, 1, count * all, 0} : rows, to,
-                   pitch);
+        const Index at = image * pixels + pixel;
+        if (!p_.gate) {
+          return view_.Read(uk_, p_.source, {at, at + count}, {first, first + own_inputs}, to,
+                            pitch);
         }
+        uk_.read_scaled(p_.source, {view_.At(at, first), count, own_inputs, all},
+                        p_.gate + image * all + first, to, pitch);
       });
     }
   }
@@ -68,8 +64,8 @@ class Source {
   const Problem& p_;
   const Microkernels& uk_;
   const bool is_staged_;
+  const View view_ = SourceView(p_);
   Reusable& stage_;
-  std::optional<Transposer> transposer_;
   const float* data_;
   Index origin_;
   std::array<Index, 4> steps_;
@@ -83,30 +79,22 @@ class Target {
 
   bool is_direct() const {
     const Output& o = p_.target;
-    return o.type == Type::kF32 && o.activation.does_nothing && !o.derivative && !is_planar_ &&
-           p_.target_per_group % uk_.lanes == 0;
+    return o.type == Type::kF32 && o.activation.does_nothing && !o.derivative &&
+           !view_.is_planar() && p_.target_per_group % uk_.lanes == 0;
   }
 
   // The clamp that is left to the microkernel.
   Clamp clamp() const {
-    return is_direct() || (is_planar_ && IsPlain(p_.target)) ? p_.target.clamp : Clamp();
+    return is_direct() || (view_.is_planar() && IsPlain(p_.target)) ? p_.target.clamp : Clamp();
   }
 
   // Pixels are counted through the batch, and lie `step` apart.
   void Write(const float* from, Index pitch, Index first, Index count, Index step, Range channels) {
-    const Index all = TargetChannels(p_), pixels = TargetPixels(p_);
-    if (!is_planar_) {
-      const Rows rows = {first * all + channels.first, count, channels.size(), step * all};
-      const bool is_flat = rows.step == rows.count && pitch == all;
-      return uk_.write(from, pitch, p_.target, is_flat ? Rows{rows.at, 1, count * all, 0} : rows);
-    }
-    if (step > 1) return Scatter(from, pitch, first, count, step, channels);
-    if (!transposer_) transposer_.emplace(uk_);
-    for (Index own; count > 0; first += own, count -= own, from += own * pitch) {
-      own = min(count, pixels - first % pixels);
-      const Index at = (first / pixels * all + channels.first) * pixels + first % pixels;
-      transposer_->Write(from, pitch, p_.target, {at, channels.size(), own, pixels});
-    }
+    if (step == 1)
+      return view_.Write(uk_, from, pitch, p_.target, {first, first + count}, channels);
+    if (view_.is_planar()) return Scatter(from, pitch, first, count, step, channels);
+    uk_.write(from, pitch, p_.target,
+              {view_.At(first, channels.first), count, channels.size(), step * TargetChannels(p_)});
   }
 
  private:
@@ -115,7 +103,7 @@ class Target {
                Range channels) {
     const Index pixels = TargetPixels(p_);
     const auto scatter = [&](const auto* values, Index row_step, auto* to) {
-      to += (first / pixels * TargetChannels(p_) + channels.first) * pixels + first % pixels;
+      to += view_.At(first, channels.first);
       for (Index c = 0; c < channels.size(); ++c, to += pixels) {
         for (Index i = 0; i < count; ++i) to[i * step] = values[i * row_step + c];
       }
@@ -129,8 +117,7 @@ class Target {
 
   const Problem& p_;
   const Microkernels& uk_;
-  const bool is_planar_ = IsTargetPlanar(p_);
-  std::optional<Transposer> transposer_;
+  const View view_ = TargetView(p_);
   std::vector<std::uint16_t> narrow_;
 };
 

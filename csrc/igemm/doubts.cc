@@ -20,19 +20,19 @@ struct GatherPlan {
   const std::vector<Index> tiles;
   const Index batches, panels, tasks, threads;
 
-  GatherPlan(const Problem& p, const Microkernels& uk, const Pool& pool, Index weight_index,
+  GatherPlan(const Problem& p, const Machine& machine, Index weight_index,
              std::vector<Index> listed)
       : p(p),
-        uk(uk),
+        uk(machine.uk),
         weight_index(weight_index),
         tiles(std::move(listed)),
         batches(CeilDiv(tiles.size(), kBatchTiles)),
         panels(CeilDiv(p.target_per_group, uk.panel)),
         tasks(p.groups * batches * panels),
-        threads(UsefulThreads(pool, 16.0 * tiles.size() * Weights(p))) {}
+        threads(machine.ThreadsFor(16.0 * tiles.size() * Weights(p))) {}
 };
 
-class GatherWorker {
+class GatherWorker : public Worker {
  public:
   GatherWorker(const GatherPlan& plan, Workspace& workspace)
       : plan_(plan),
@@ -44,10 +44,10 @@ class GatherWorker {
         sums_(workspace.Next().Get(kBatchTiles * 16 * uk_.panel + uk_.lanes)),
         gathered_(GatheredLayer()),
         product_(gathered_, uk_, workspace) {
-    product_.SetPhase(0);
+    product_.SetPhase(phase_);
   }
 
-  void Run(Index task) {
+  void Run(Index task) override {
     const Index number = task / plan_.panels, group = number / plan_.batches;
     const Range all = {0, Index(plan_.tiles.size())};
     const Range batch = all.Share(number % plan_.batches, plan_.batches);
@@ -65,10 +65,11 @@ class GatherWorker {
   // It applies the steps that Target leaves to a microkernel.
   Problem GatheredLayer() const {
     Problem layer = p_;
+    layer.source_type = Type::kF32, layer.has_saved = false;
     layer.channels_first = false, layer.batch = kBatchTiles;
     layer.axes[1] = layer.axes[2] = {6, 4, 3, 1, 1, 1, 0};
     layer.source = {patches_};
-    layer.target = {nullptr, Type::kF32, IsTargetPlanar(p_) ? target_.clamp() : Clamp()};
+    layer.target = {nullptr, Type::kF32, TargetView(p_).is_planar() ? target_.clamp() : Clamp()};
     return layer;
   }
 
@@ -105,24 +106,26 @@ class GatherWorker {
   Target target_;
   float *const patches_, *const sums_;
   const Problem gathered_;
+  const Phase phase_{gathered_, 0};
   Product product_;
   Index gathered_number_ = -1;
 };
 
 }  // namespace
 
-void SettleDoubts(const Problem& p, const Microkernels& uk, const Pool& pool,
+void SettleDoubts(const Problem& p, const Machine& machine, const Pool& pool,
                   const Doubts& doubts) {
-  if (doubts.HasImages({0, p.weight_batch * p.batch})) return RunIgemm(p, uk, pool);
+  const auto run = [&](const Problem& own) { PlanIgemm(own, machine)->Run(own, pool); };
+  if (doubts.HasImages({0, p.weight_batch * p.batch})) return run(p);
   for (Index index = 0; index < p.weight_batch; ++index) {
     const Index end = (index + 1) * p.batch;
     for (Range images = {index * p.batch, 0}; images.first < end; images.first = images.end + 1) {
       images.end = images.first;
       while (images.end < end && doubts.HasImage(images.end)) ++images.end;
-      if (images.size()) RunIgemm(OfImages(p, images), uk, pool);
+      if (images.size()) run(OfImages(p, images));
     }
-    const GatherPlan plan(p, uk, pool, index, doubts.SingleTiles(index));
-    if (plan.tasks) RunWorkers<GatherWorker>(pool, plan);
+    const GatherPlan plan(p, machine, index, doubts.SingleTiles(index));
+    RunTasks<GatherWorker>(pool, plan);
   }
 }
 

@@ -12,7 +12,7 @@ namespace jk {
 // Images and tiles are counted through the weight batch.
 class Doubts {
  public:
-  explicit Doubts(const Problem& p)
+  explicit Doubts(const Convolution& p)
       : batch_(p.batch),
         tiles_per_image_(Volume(TileGrid(p).sizes)),
         weights_(p.weight_batch),
@@ -56,6 +56,6 @@ class Doubts {
 };
 
 // Finds all of those targets by the direct product.
-void SettleDoubts(const Problem&, const Microkernels&, const Pool&, const Doubts&);
+void SettleDoubts(const Problem&, const Machine&, const Pool&, const Doubts&);
 
 }  // namespace jk

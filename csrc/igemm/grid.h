@@ -51,10 +51,12 @@ class Blocks {
     for (const Index inner : {depth * height * width, height * width, width}) {
       if (compact && inner >= size) unit_ = inner;
     }
-    parts_ = CeilDiv(unit_, size), count_ = grid.count() / unit_ * parts_;
+    parts_ = unit_ == grid.count() ? min(wanted, unit_) : CeilDiv(unit_, size);
+    count_ = grid.count() / unit_ * parts_;
   }
 
   Index count() const { return count_; }
+  Index largest() const { return CeilDiv(unit_, parts_); }
   Range operator[](Index number) const {
     const Index first = number / parts_ * unit_;
     return Range{first, first + unit_}.Share(number % parts_, parts_);

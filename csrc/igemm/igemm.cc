@@ -4,100 +4,94 @@
 // A task is a block of pixels by a slice of output channels. Its windows are read where they lie,
 // through a table of pointers, and its weights in packed panels. The multiply-add units bound it,
 // unless there are so few pixels that reading the weights does.
-#include "igemm/planar.h"
 #include "igemm/product.h"
+#include "runtime/kernels.h"
 
 namespace jk {
 namespace {
 
-struct IgemmPlan {
-  const Problem p;
-  const Microkernels& uk;
-  Index threads, phases, blocks, panels, slices, tasks;
-  Index wanted_blocks;
+constexpr double kWorkPerPointer = 40;
+constexpr Index kBlockWork = 2 << 20, kLeastRows = 48, kMostRows = 384;  // if the weights are kept
+constexpr Index kMostPointers = 64 << 10, kMostBorderFloats = 1 << 20;
+
+struct IgemmPlan : Operator {
+  const Convolution p;
+  const Index threads = machine.ThreadsFor(Work(p));
+  std::vector<Phase> phases;
+  std::vector<Blocks> blocks;  // of each phase
+  Cut slices;
+  Index tasks;
   bool slices_outermost;  // whether a thread keeps its slice and changes its block
 
-  IgemmPlan(const Problem& given, const Microkernels& uk, const Pool& pool)
-      : p(Flattened(given)), uk(uk), threads(UsefulThreads(pool, Work(p))) {
-    phases = Volume(Phase::Counts(p)), panels = CeilDiv(p.target_per_group, uk.panel);
-    const Phase phase(p, 0);
-    const Index rows = phase.grid.count(), segments = CeilDiv(Taps(p), phases * phase.merged);
-    const Index depth = segments * phase.merged * p.source_per_group;
-    const Index weights = depth * panels * uk.panel, chunk = min(depth, kChunkDepth) * uk.panel;
+  IgemmPlan(const Convolution& given, const Machine& machine)
+      : Operator(machine), p(Flattened(given)) {
+    const Index count = Volume(Phase::Counts(p)), others = p.weight_batch * p.groups * count;
+    for (Index number = 0; number < count; ++number) phases.emplace_back(p, number);
+    const Index rows = phases[0].grid.count(), merged = phases[0].merged;
+    const Index segments = CeilDiv(Taps(p), count * merged), inputs = p.source_per_group;
+    const Index depth = segments * merged * inputs,
+                weights = depth * RoundUp(p.target_per_group, uk.panel);
+    const bool is_kept = weights <= KeptFloats(), is_staged = Source::IsStaged(p);
+    slices_outermost = weights > rows * inputs;
 
-    // A block must be worth the reading, or the packing, of weights that do not stay in cache.
-    const bool is_kept = weights <= kKeptFloats;
-    slices = is_kept ? 1 : CeilDiv(panels, max<Index>(kChunkFloats / chunk, 1));
-    const Index most = is_kept         ? clamp<Index>((2 << 20) / weights, 48, 384)
-                       : p.is_prepared ? 200
-                                       : 400;
-    const Index listed = phase.merged > 1 ? (1 << 20) / depth : (64 << 10) / segments;
-    wanted_blocks = CeilDiv(rows, max<Index>(min(most, listed), 6));
-
-    // For more tasks, cut the longer side, so that threads share the smaller operand. Few weights
-    // cost less to share than the rows of the target do.
-    const Index others = p.weight_batch * p.groups * phases;
-    const Index enough = threads == 1 ? 1 : min<double>(Work(p) / kWorkPerTask, 8 * threads);
-    while (others * wanted_blocks * slices < max(enough, threads)) {
-      const Index height = rows / wanted_blocks, width = p.target_per_group / slices;
-      const bool cuts_rows = rows >= 12 * (wanted_blocks + 1), cuts_columns = slices < panels;
-      if (!cuts_rows && !cuts_columns) break;
-      const bool is_tall = is_kept ? rows >= 24 * threads : height > 2 * width;
-      ++(cuts_rows && (is_tall || !cuts_columns) ? wanted_blocks : slices);
-    }
-    blocks = BlocksOf(phase).count(), tasks = others * blocks * slices;
-    slices_outermost = weights > rows * p.source_per_group;
+    const Index tallest =
+        is_kept ? clamp(kBlockWork / weights, kLeastRows, kMostRows) : RowsPerFetch(p);
+    const Index listed = merged > 1 ? kMostBorderFloats / depth : kMostPointers / segments;
+    const Index kept = is_kept || slices_outermost ? KeptFloats() / depth : 0;
+    const Index widest = is_kept ? kept : ChunkFloats() / min(depth, kChunkDepth);
+    const double fetch = kWorkPerFloat * inputs * (1 + is_staged) + kWorkPerPointer * segments;
+    const Schedule found =
+        ScheduleProduct({rows, 1, kTileRows, max(min(tallest, listed), kTileRows), fetch},
+                        PanelSide(uk, p.target_per_group, widest, WorkPerWeight(p) * depth, kept),
+                        depth + kWorkPerFloat, others, threads);
+    for (const Phase& phase : phases) blocks.emplace_back(phase.grid, found.rows.parts, is_staged);
+    slices = found.columns, tasks = others * blocks[0].count() * slices.parts, work = found.work;
   }
 
-  Blocks BlocksOf(const Phase& phase) const {
-    return {phase.grid, wanted_blocks, Source::IsStaged(p)};
-  }
+  void Run(const Arrays&, const Pool&) const override;
 };
 
-class IgemmWorker {
+class IgemmWorker : public Worker {
  public:
-  IgemmWorker(const IgemmPlan& plan, Workspace& workspace)
-      : plan_(plan), product_(plan.p, plan.uk, workspace) {}
+  IgemmWorker(const IgemmPlan& plan, const Problem& p, Workspace& workspace)
+      : plan_(plan), product_(p, plan.uk, workspace) {}
 
-  void Run(Index task) {
-    const Index outer = task / (plan_.blocks * plan_.slices);
-    const Index block =
-        plan_.slices_outermost ? task % plan_.blocks : task / plan_.slices % plan_.blocks;
-    const Slice slice = SliceOf(task);
-    const Blocks blocks = plan_.BlocksOf(product_.SetPhase(outer % plan_.phases));
+  void Run(Index task) override {
+    const Index outer = task / (blocks_ * slices_), phase = outer % plan_.phases.size();
+    const Index block = plan_.slices_outermost ? task % blocks_ : task / slices_ % blocks_;
+    const Slice slice = SliceOf(task), next = SliceOf(min(task + 1, plan_.tasks - 1));
+    product_.SetPhase(plan_.phases[phase]);
     // A later phase may have a smaller grid, and so another number of blocks.
-    for (Index own = block; own < blocks.count(); own += plan_.blocks) {
-      if (listed_ != std::pair(outer, own)) {
-        product_.SetBlock(blocks[own], slice.weight_index, slice.group), listed_ = {outer, own};
+    for (Index own = block; own < plan_.blocks[phase].count(); own += blocks_) {
+      if (std::exchange(listed_, {outer, own}) != std::pair(outer, own)) {
+        product_.SetBlock(plan_.blocks[phase][own], slice.weight_index, slice.group);
       }
-      const Slice next = SliceOf(min(task + 1, plan_.tasks - 1));
       product_.Run(slice, next == slice ? Lookahead() : product_.Ahead(next));
     }
   }
 
  private:
   Slice SliceOf(Index task) const {
-    const Index number = (plan_.slices_outermost ? task / plan_.blocks : task) % plan_.slices;
-    const Index group = task / (plan_.blocks * plan_.slices * plan_.phases), panel = plan_.uk.panel;
-    const Range own = Range{0, plan_.panels}.Share(number, plan_.slices);
-    return {group / plan_.p.groups,
-            group % plan_.p.groups,
-            {own.first * panel, min(own.end * panel, plan_.p.target_per_group)}};
+    const Index number = (plan_.slices_outermost ? task / blocks_ : task) % slices_;
+    const Index group = task / (blocks_ * slices_ * plan_.phases.size());
+    return {group / plan_.p.groups, group % plan_.p.groups, plan_.slices[number]};
   }
 
   const IgemmPlan& plan_;
+  const Index blocks_ = plan_.blocks[0].count(), slices_ = plan_.slices.parts;
   Product product_;
   std::pair<Index, Index> listed_ = {-1, -1};
 };
 
-void FindTarget(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  RunWorkers<IgemmWorker>(pool, IgemmPlan(p, uk, pool));
+void IgemmPlan::Run(const Arrays& arrays, const Pool& pool) const {
+  const Problem problem(p, arrays);
+  RunTasks<IgemmWorker>(pool, *this, problem);
 }
 
 }  // namespace
 
-void RunIgemm(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  RunPacked(p, uk, pool, RunWgrad, FindTarget);
+Plan PlanIgemm(const Convolution& p, const Machine& machine) {
+  return PlanPacked(p, machine, PlanWgrad, Make<IgemmPlan>);
 }
 
 }  // namespace jk

@@ -2,8 +2,7 @@
 // row for every tap and input. Prepared weights are so already, and others are packed in chunks.
 #pragma once
 
-#include "runtime/transposer.h"
-#include "runtime/workspace.h"
+#include "runtime/convolution.h"
 
 namespace jk {
 
@@ -17,7 +16,7 @@ struct Chunk {
   Index first_row() const { return starts[segments.first] + depth.first; }
 };
 
-// Some of one group's output channels. They start a panel.
+// Some of one group's output channels. They start a panel, or lie within one.
 struct Slice {
   Index weight_index, group;
   Range columns;
@@ -26,7 +25,7 @@ struct Slice {
     return weight_index == s.weight_index && group == s.group && columns.first == s.columns.first &&
            columns.end == s.columns.end;
   }
-  Index channel(const Problem& p) const { return group * p.target_per_group + columns.first; }
+  Index channel(const Convolution& p) const { return group * p.target_per_group + columns.first; }
 };
 
 class Panels {
@@ -39,7 +38,10 @@ class Panels {
     Index at, row_step, panel_step;
   };
   Place Find(const Slice& s) const {
-    if (p_.is_prepared) return {s.columns.first * depth_, uk_.panel, depth_ * uk_.panel};
+    const Index within = s.columns.first % uk_.panel;
+    if (p_.is_prepared) {
+      return {(s.columns.first - within) * depth_ + within, uk_.panel, depth_ * uk_.panel};
+    }
     return {s.weight_index * Weights(p_) + s.channel(p_), TargetChannels(p_), uk_.panel};
   }
 
@@ -94,14 +96,13 @@ class Panels {
   }
 
   void PackMirrored(const Slice& s, const Chunk& chunk, float* to) {
-    if (!transposer_) transposer_.emplace(uk_);
     for (Index n = 0; n < s.columns.Parts(uk_.panel); ++n) {
       const Slice own = {s.weight_index, s.group, s.columns.Part(n, uk_.panel)};
       if (own.columns.size() % uk_.lanes) Zero(to, chunk.rows() * uk_.panel);
       for (Index i = chunk.segments.first; i < chunk.segments.end; ++i) {
         for (Index k = chunk.depth.first; k < chunk.depth.end;) {
           const Rows r = Mirrored(own, chunk.starts[i] + k, chunk.depth.end - k);
-          transposer_->Read(p_.stored_weights, r, to, uk_.panel);
+          ReadTransposed(uk_, p_.stored_weights, r, to, uk_.panel);
           k += r.count, to += r.count * uk_.panel;
         }
       }
@@ -114,14 +115,12 @@ class Panels {
     const bool has_whole_taps = chunk.depth.end > inputs;
     const Range own = has_whole_taps ? Range{0, inputs} : chunk.depth;
     float* const transposed = transposed_.Get(own.size() * taps * panel);
-    if (!transposer_) transposer_.emplace(uk_);
     for (Index n = 0; n < s.columns.size(); n += panel) {
       const Index count = min(panel, s.columns.size() - n), whole = RoundUp(count, uk_.lanes);
       if (count < whole) Zero(transposed, own.size() * taps * panel);
       const Index at = s.weight_index * Weights(p_) + (s.channel(p_) + n) * depth_;
-      transposer_->Read(p_.stored_weights,
-                        {at + own.first * taps, count, own.size() * taps, depth_}, transposed,
-                        panel);
+      ReadTransposed(uk_, p_.stored_weights,
+                     {at + own.first * taps, count, own.size() * taps, depth_}, transposed, panel);
       for (Index i = chunk.segments.first; i < chunk.segments.end; ++i) {
         for (Index k = chunk.depth.first, rows; k < chunk.depth.end;
              k += rows, to += rows * panel) {
@@ -142,7 +141,6 @@ class Panels {
   const bool is_planar_ = is_first_ && Taps(p_) * p_.groups > 1;
   const bool is_mirrored_ = !is_planar_ && (is_first_ || p_.mirrors_weights);
   Reusable& transposed_;
-  std::optional<Transposer> transposer_;
 };
 
 }  // namespace jk

@@ -1,14 +1,22 @@
 // One block of a layer's targets by one slice of its channels, on the packed GEMM.
 #pragma once
 
+#include <optional>
+
 #include "igemm/windows.h"
+#include "runtime/schedule.h"
 
 namespace jk {
 
-// A chunk of the weights stays in the second-level cache, and a band of its left operand in the
-// first. A slice that is no larger than kKeptFloats is packed once for all of a thread's blocks.
-constexpr Index kChunkFloats = 32 << 10, kKeptFloats = 64 << 10, kChunkDepth = 512;
+// The work of bringing one packed weight to a thread.
+inline double WorkPerWeight(const Convolution& p) {
+  return kWorkPerFloat * (p.is_prepared ? 1 : 2);
+}
 
+// A block must be worth the reading, or the packing, of weights that do not stay in cache.
+inline Index RowsPerFetch(const Convolution& p) { return p.is_prepared ? 200 : 400; }
+
+// A slice that fits KeptFloats is packed once for all of a thread's blocks.
 class Product {
  public:
   Product(const Problem& p, const Microkernels& uk, Workspace& workspace)
@@ -20,11 +28,8 @@ class Product {
         packed_(workspace.Next()),
         sums_(workspace.Next()) {}
 
-  const Phase& SetPhase(Index number) {
-    if (number == phase_number_) return *phase_;
-    phase_.emplace(p_, number), phase_number_ = number, kept_.reset();
-    ListChunks();
-    return *phase_;
+  void SetPhase(const Phase& phase) {
+    if (std::exchange(phase_, &phase) != &phase) kept_.reset();
   }
 
   void SetBlock(Range block, Index weight_index, Index group) {
@@ -34,7 +39,7 @@ class Product {
 
   // The first weights that a slice reads, unless they are in cache already.
   Lookahead Ahead(const Slice& slice) const {
-    const Chunk& first = chunks_.front();
+    const Chunk& first = phase_->chunks.front();
     return kept_ == slice || !first.rows() ? Lookahead()
                                            : panels_.Ahead(slice, first.first_row(), first.rows());
   }
@@ -45,13 +50,15 @@ class Product {
     const Index width = RoundUp(columns, uk_.panel), all = TargetChannels(p_);
     const bool is_direct = into ? p_.target.activation.does_nothing
                                 : target_.is_direct() && Volume(Phase::Counts(p_)) == 1;
-    const bool keeps = depth_ * width <= kKeptFloats, is_kept = keeps && kept_ == slice;
-    float* packed = p_.is_prepared ? nullptr : packed_.Get((keeps ? depth_ : deepest_) * width);
+    const std::vector<Chunk>& chunks = phase_->chunks;
+    const bool keeps = phase_->depth * width <= KeptFloats(), is_kept = keeps && kept_ == slice;
+    float* packed =
+        p_.is_prepared ? nullptr : packed_.Get((keeps ? phase_->depth : phase_->deepest) * width);
     kept_ = keeps ? std::optional(slice) : std::nullopt;
 
     // Other results are finished a few bands at a time, while those are in cache.
     const Index parts = is_direct ? 1 : CeilDiv(rows, max<Index>(4096 / columns / 6, 1) * 6);
-    const Index held = into || chunks_.size() > 1 ? rows : CeilDiv(rows, parts);
+    const Index held = into || chunks.size() > 1 ? rows : CeilDiv(rows, parts);
     const Index at = (first_image_ * TargetPixels(p_) + block_.first) * all + slice.channel(p_);
     float* const c = into        ? into
                      : is_direct ? static_cast<float*>(p_.target.data) + at
@@ -59,25 +66,26 @@ class Product {
     const Index c_row = into ? pitch : is_direct ? all : columns;
     const Index channel = slice.weight_index * all + slice.channel(p_);
 
-    for (const Chunk& chunk : chunks_) {
+    for (const Chunk& chunk : chunks) {
       IgemmArgs args;
       args.a_segment = rows, args.segments = chunk.segments.size();
       args.offset = chunk.depth.first, args.depth = chunk.depth.size();
       args.c_row = c_row, args.columns = columns, args.padding = windows_.zeros();
-      args.accumulates = &chunk != &chunks_.front();
+      args.accumulates = &chunk != &chunks.front();
       panels_.Supply(slice, chunk, packed, is_kept, args);
       if (packed && keeps) packed += chunk.rows() * width;
 
-      const bool is_last = &chunk == &chunks_.back();
+      const bool is_last = &chunk == &chunks.back();
       Lookahead lookahead = is_last ? next
                             : is_kept
                                 ? Lookahead()
                                 : panels_.Ahead(slice, (&chunk)[1].first_row(), (&chunk)[1].rows());
       args.lookahead = &lookahead;
       if (is_last) {
-        args.bias = p_.bias ? p_.bias + channel : nullptr;
-        args.affine = FromChannel(p_.affine, channel);
-        args.clamp = is_direct ? p_.target.clamp : IsTargetPlanar(p_) ? target_.clamp() : Clamp();
+        args.steps = FromChannel(p_.steps, channel);
+        args.clamp = is_direct                     ? p_.target.clamp
+                     : target_.is_direct() || into ? Clamp()
+                                                   : target_.clamp();
         if (is_direct && p_.target.residual) {
           args.residual = static_cast<const float*>(p_.target.residual) + at;
         }
@@ -99,27 +107,6 @@ class Product {
   }
 
  private:
-  // Channels-first weights have an input's taps together, so there a chunk takes them all.
-  void ListChunks() {
-    const Index *const starts = phase_->starts.data(), segments = phase_->starts.size();
-    const Index depth = phase_->merged * p_.source_per_group, most = kChunkDepth;
-    const bool takes_all_taps = p_.planar_weights && !p_.is_prepared && phase_->merged == 1;
-    const Index part = EvenPart(depth, takes_all_taps ? max<Index>(2 * most / Taps(p_), 16) : most);
-    const Index together = takes_all_taps ? segments : part < depth ? 1 : most / depth;
-    chunks_.clear(), depth_ = segments * depth, deepest_ = 0;
-    for (Range own = {0, 0}; (own.first = own.end) < segments;) {
-      const Index limit = own.first + EvenPart(segments - own.first, together);
-      const auto is_adjacent = [&] { return starts[own.end] == starts[own.end - 1] + depth; };
-      while (++own.end < limit && (!p_.is_prepared || is_adjacent())) {
-      }
-      for (Index k = 0; k < depth; k += part) {
-        chunks_.push_back({starts, own, {k, min(k + part, depth)}});
-        deepest_ = max(deepest_, chunks_.back().rows());
-      }
-    }
-    if (chunks_.empty()) chunks_.push_back({starts, {0, 0}, {0, 0}});
-  }
-
   void Write(const float* sums, Index pitch, Range rows, const Slice& slice) {
     const Range channels = {slice.channel(p_), slice.channel(p_) + slice.columns.size()};
     const Range own = {block_.first + rows.first, block_.first + rows.end};
@@ -144,9 +131,7 @@ class Product {
   Panels panels_;
   Target target_;
   Reusable &packed_, &sums_;
-  std::optional<Phase> phase_;
-  std::vector<Chunk> chunks_;
-  Index phase_number_ = -1, depth_, deepest_;
+  const Phase* phase_ = nullptr;
   std::optional<Slice> kept_;
   Range block_;
   Index first_image_;

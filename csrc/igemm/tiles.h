@@ -7,18 +7,19 @@
 namespace jk {
 
 constexpr Index kPlanes = 36;
+constexpr double kWorkPerTransform = 250;  // of one channel of a tile, or of one filter
 
 // Planes are padded apart, so that they miss each other's cache sets.
 inline Index PaddedPlane(Index floats) { return RoundUp(floats, 32) + 16; }
 
-inline Grid TileGrid(const Problem& p) {
+inline Grid TileGrid(const Convolution& p) {
   return {p.batch, {1, CeilDiv(p.axes[1].target, 4), CeilDiv(p.axes[2].target, 4)}};
 }
 
 class Tiles {
  public:
   // The transforms read whole vectors.
-  static bool IsStaged(const Problem& p, const Microkernels& uk) {
+  static bool IsStaged(const Convolution& p, const Microkernels& uk) {
     return Source::IsStaged(p) || p.source_per_group % uk.lanes;
   }
 

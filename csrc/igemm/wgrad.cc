@@ -5,113 +5,102 @@
 // through a table of pointers. The multiply-add units bound it. dw is channels-last here.
 #include "igemm/windows.h"
 #include "runtime/kernels.h"
+#include "runtime/schedule.h"
+#include "runtime/sums.h"
 
 namespace jk {
 namespace {
 
-constexpr Index kBlockPixels = 64;  // A whole panel of them shares the first-level cache with x.
-constexpr Index kSliceColumns = 256, kPixelsPerRun = 1024;
+// A whole panel of a block's pixels shares the first-level cache with x.
+constexpr Index kBlockPixels = 64, kMostBlockPixels = 160;
+constexpr Index kSliceColumns = 256, kLeastDepth = 24, kPixelsPerRun = 512;
 
 // Blocks and runs fix the order of the sums, so they depend on the shape alone. Slices do not.
-struct WgradPlan {
-  const Problem& back;
-  const Problem p;
-  const Microkernels& uk;
-  const Phase phase;
-  const Index depth, panels, threads;  // depth is that of a segment
-  const bool is_staged;  // x is also copied if it is read often, and its pixels lie far apart
-  const Blocks blocks;
-  Index depth_parts = 1, segment_parts = 1, column_parts;
+struct WgradPlan : Operator {
+  const Convolution p, forward = Flattened(ForwardOf(p));
+  const Phase phase{forward, 0};
+  const Index depth = phase.merged * forward.source_per_group, outputs = forward.target_per_group;
+  // x is also copied if it is read often, and its pixels lie far apart.
+  const bool is_staged = Source::IsStaged(forward) || (depth >= 128 && outputs > 3 * uk.panel);
+  const Index narrowing = uk.panel / min(RoundUp(outputs, uk.lanes), uk.panel);
+  const Blocks blocks{phase.grid,
+                      CeilDiv(phase.grid.count(), min(kBlockPixels* narrowing, kMostBlockPixels)),
+                      is_staged};
+  const Index threads = machine.ThreadsFor(Work(p) + kWorkPerFloat * FloatsMoved(p));
+  Cut segments, rows, columns;  // The rows are those of a segment.
   Split split;
-  const PartialSums sums;
-  const Index tasks;
+  Index tasks;
 
-  WgradPlan(const Problem& back, const Microkernels& uk, const Pool& pool)
-      : back(back),
-        p(Flattened(ForwardOf(back))),
-        uk(uk),
-        phase(p, 0),
-        depth(phase.merged * p.source_per_group),
-        panels(CeilDiv(p.target_per_group, uk.panel)),
-        threads(UsefulThreads(pool, Work(back))),
-        is_staged(Source::IsStaged(p) || (p.source_per_group >= 128 && panels >= 4)),
-        blocks(phase.grid, CeilDiv(phase.grid.count(), BlockPixels()), is_staged),
-        sums(back, Divide()),
-        tasks(sums.tasks()) {}
-
- private:
-  Index BlockPixels() const {
-    const Index columns = min(RoundUp(p.target_per_group, uk.lanes), uk.panel);
-    return min<Index>(kBlockPixels * uk.panel / columns, 160);
-  }
-
-  Split Divide() {
-    const Index segments = max<Index>(phase.starts.size(), 1), others = p.weight_batch * p.groups;
-    column_parts = CeilDiv(panels, kSliceColumns / uk.panel);
-    const auto columns = [&] { return CeilDiv(panels, column_parts) * uk.panel; };
-    // The taps of one channel share its cache lines, so the channels are cut first.
-    const Index rows = (uk.panel > 16 ? 96 << 10 : 48 << 10) / columns();
-    depth_parts = min(CeilDiv(depth * segments, rows), CeilDiv(depth, 48));
-    segment_parts = min(CeilDiv(CeilDiv(depth, depth_parts) * segments, 3 * rows / 2), segments);
-
+  WgradPlan(const Convolution& p, const Machine& machine) : Operator(machine), p(p) {
     split.runs = FewRuns(p, min(phase.grid.count() / kPixelsPerRun, blocks.count()));
-    const auto parts = [&] { return depth_parts * segment_parts * column_parts; };
-    for (Index count; (count = others * parts() * split.runs) < 6 * threads && count % threads;) {
-      const bool cuts_depth = depth >= 24 * (depth_parts + 1), cuts_columns = column_parts < panels;
-      if (!cuts_depth && !cuts_columns) break;
-      ++(cuts_depth && (!cuts_columns || depth / depth_parts > columns()) ? depth_parts
-                                                                          : column_parts);
-    }
-    split.parts = p.groups * parts();
-    return split;
+    // The taps of one channel share its cache lines, so the channels are cut first.
+    const Index count = p.finds_dw ? phase.starts.size() : 0;
+    const Index held = 3 * KeptFloats() / 4 / EvenPart(RoundUp(outputs, uk.panel), kSliceColumns);
+    const Index tallest =
+        min(max(held / max<Index>(count, 1), 2 * kLeastDepth), RoundUp(depth, kTileRows));
+    segments = {count, 1, max<Index>(min(CeilDiv(tallest * count, 3 * held / 2), count), 1)};
+
+    const double pixels = double(phase.grid.count()) / split.runs;
+    const Index others = p.weight_batch * p.groups * split.runs * segments.parts;
+    const Schedule found =
+        ScheduleProduct({count ? depth : 1, kTileRows, kLeastDepth, tallest,
+                         kWorkPerFloat * pixels * (1 + is_staged)},
+                        PanelSide(uk, outputs, kSliceColumns, 2 * kWorkPerFloat * pixels, 0),
+                        (pixels + kWorkPerFloat) * segments.largest(), others, threads);
+    rows = found.rows, columns = found.columns;
+    split.parts = p.groups * segments.parts * rows.parts * columns.parts;
+    tasks = p.weight_batch * split.parts * split.runs;
   }
+
+  void Run(const Arrays&, const Pool&) const override;
 };
 
-class WgradWorker {
+class WgradWorker : public Worker {
  public:
-  WgradWorker(const WgradPlan& plan, Workspace& workspace)
+  WgradWorker(const WgradPlan& plan, const Problem& back, const PartialSums& sums,
+              Workspace& workspace)
       : plan_(plan),
-        p_(plan.p),
+        p_(plan.forward, {back.forward_input}),
+        dy_(back.source),
+        tasks_(sums),
         uk_(plan.uk),
         windows_(p_, uk_, workspace, plan.is_staged),
         panel_(workspace.Next()),
         sums_(workspace.Next()) {}
 
-  void Run(Index number) {
-    const Task task = plan_.sums[number];
-    const Index row_parts = plan_.depth_parts * plan_.segment_parts,
-                row_part = task.part % row_parts;
-    const Index group = task.part / (row_parts * plan_.column_parts), outputs = p_.target_per_group;
-    const Range panels = Range{0, plan_.panels}.Share(task.part / row_parts % plan_.column_parts,
-                                                      plan_.column_parts);
-    const Range segments = Range{0, Index(plan_.phase.starts.size())}.Share(
-        row_part / plan_.depth_parts, plan_.segment_parts);
-    const Range bands =
-        Range{0, CeilDiv(plan_.depth, 6)}.Share(row_part % plan_.depth_parts, plan_.depth_parts);
-    const Range depth = {6 * bands.first, min(6 * bands.end, plan_.depth)};
+  void Run(Index number) override {
+    const Task task = tasks_[number];
+    const Index row_parts = plan_.rows.parts * plan_.segments.parts;
+    const Index row_part = task.part % row_parts, slice = task.part / row_parts;
+    const Index group = slice / plan_.columns.parts, offset = group * plan_.outputs;
+    const Range in_group = plan_.columns[slice % plan_.columns.parts];
+    const Range columns = {offset + in_group.first, offset + in_group.end};
+    const Range segments = plan_.segments[row_part / plan_.rows.parts];
+    const Range depth = plan_.rows[row_part % plan_.rows.parts];
     const bool finds_dbias = task.dbias && row_part == 0;
 
     // For each panel: the rows of dw, dbias, and a block's part of dbias.
     const Index rows = segments.size() * depth.size(), step = (rows + 2) * uk_.panel;
-    float* const sums = sums_.Get(panels.size() * step);
+    float* const sums = sums_.Get(columns.Parts(uk_.panel) * step);
     const auto for_each_panel = [&](auto use) {
-      for (Index n = panels.first; n < panels.end; ++n) {
-        const Range own = Range{group * outputs, (group + 1) * outputs}.Part(n, uk_.panel);
-        use(own, RoundUp(own.size(), uk_.lanes), sums + (n - panels.first) * step);
+      for (Index n = 0; n < columns.Parts(uk_.panel); ++n) {
+        const Range own = columns.Part(n, uk_.panel);
+        use(own, RoundUp(own.size(), uk_.lanes), sums + n * step);
       }
     };
-    const Index first_image = task.weight_index * p_.batch;
+    const Index first_image = task.weight_index * p_.batch, first = first_image * TargetPixels(p_);
     const Range run = Range{0, plan_.blocks.count()}.Share(task.run, plan_.split.runs);
     for (Index n = run.first; n < run.end; ++n) {
-      const Range block = plan_.blocks[n];
+      const Range block = plan_.blocks[n], pixels = {first + block.first, first + block.end};
       const float* const* const table =
-          windows_.List(plan_.phase, block, first_image, group, depth);
+          rows ? windows_.List(plan_.phase, block, first_image, group, depth) : nullptr;
       for_each_panel([&](Range channels, Index pitch, float* c) {
-        const float* const dz = Pack(first_image * TargetPixels(p_), block, channels, pitch);
-        const bool is_last = channels.end == group * outputs + min(panels.end * uk_.panel, outputs);
-        RowsAhead ahead = Ahead(
-            first_image * TargetPixels(p_) + (is_last ? block.end : block.first), block.size(),
-            is_last ? group * outputs + panels.first * uk_.panel : channels.end, rows);
+        float* const dz = panel_.Get(block.size() * pitch);
+        if (view_.is_planar() && pitch > channels.size()) Zero(dz, block.size() * pitch);
+        view_.Read(uk_, dy_, pixels, channels, dz, pitch);
+        const bool is_last = channels.end == columns.end;
+        RowsAhead ahead = Ahead(is_last ? pixels.end : pixels.first, block.size(),
+                                is_last ? columns.first : channels.end, rows);
         for (Index s = segments.first; s < segments.end; ++s, c += depth.size() * pitch) {
           uk_.wgrad({table + s * block.size(), depth.first, block.size(), dz, c, depth.size(),
                      pitch, n > run.first, &ahead});
@@ -125,7 +114,7 @@ class WgradWorker {
 
     const Index all = TargetChannels(p_);
     for_each_panel([&](Range channels, Index pitch, const float* c) {
-      if (row_part == 0) ZeroUnread(task.dw, channels);
+      if (row_part == 0 && task.dw) ZeroUnread(task.dw, channels);
       for (Index s = segments.first; s < segments.end; ++s, c += depth.size() * pitch) {
         const Index at = (plan_.phase.starts[s] + depth.first) * all + channels.first;
         uk_.write(c, pitch, {task.dw}, {at, depth.size(), channels.size(), all});
@@ -137,31 +126,10 @@ class WgradWorker {
  private:
   // The next panel of dy, to be fetched while so many rows of dw are found.
   RowsAhead Ahead(Index first_pixel, Index pixels, Index channel, Index rows) const {
-    if (IsTargetPlanar(p_)) return {};
-    const Input& dy = plan_.back.source;
-    const Index bytes = Bytes(dy.type), step = TargetChannels(p_) * bytes;
-    return {reinterpret_cast<std::uintptr_t>(dy.data) + first_pixel * step + channel * bytes,
+    if (view_.is_planar()) return {};
+    const Index bytes = Bytes(dy_.type), step = TargetChannels(p_) * bytes;
+    return {reinterpret_cast<std::uintptr_t>(dy_.data) + first_pixel * step + channel * bytes,
             pixels, min(uk_.panel * bytes, step), step, CeilDiv(pixels, rows / 12 + 1)};
-  }
-
-  const float* Pack(Index first_pixel, Range block, Range channels, Index pitch) {
-    const Index all = TargetChannels(p_), pixels = TargetPixels(p_);
-    float* const panel = panel_.Get(block.size() * pitch);
-    if (!IsTargetPlanar(p_)) {
-      const Index at = (first_pixel + block.first) * all + channels.first;
-      uk_.read(plan_.back.source, {at, block.size(), channels.size(), all}, panel, pitch);
-      return panel;
-    }
-    if (!transposer_) transposer_.emplace(uk_);
-    if (pitch > channels.size()) Zero(panel, block.size() * pitch);
-    for (Index done = 0, count; done < block.size(); done += count) {
-      const Index pixel = first_pixel + block.first + done;
-      const Index at = (pixel / pixels * all + channels.first) * pixels + pixel % pixels;
-      count = min(block.size() - done, pixels - pixel % pixels);
-      transposer_->Read(plan_.back.source, {at, channels.size(), count, pixels},
-                        panel + done * pitch, pitch);
-    }
-    return panel;
   }
 
   // The taps that only ever read padding are in no segment.
@@ -176,19 +144,21 @@ class WgradWorker {
   }
 
   const WgradPlan& plan_;
-  const Problem& p_;
+  const Problem p_;
+  const Input& dy_;
+  const View view_ = TargetView(p_);
+  const PartialSums& tasks_;
   const Microkernels& uk_;
   Windows windows_;
   Reusable &panel_, &sums_;
-  std::optional<Transposer> transposer_;
 };
+
+void WgradPlan::Run(const Arrays& arrays, const Pool& pool) const {
+  RunSplit<WgradWorker>(pool, *this, arrays);
+}
 
 }  // namespace
 
-void RunWgrad(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  const WgradPlan plan(p, uk, pool);
-  RunWorkers<WgradWorker>(pool, plan);
-  plan.sums.AddUp(uk, pool, plan.threads);
-}
+Plan PlanWgrad(const Convolution& p, const Machine& machine) { return Make<WgradPlan>(p, machine); }
 
 }  // namespace jk

@@ -14,6 +14,8 @@
 
 namespace jk {
 
+constexpr Index kChunkDepth = 512;  // So a band of the left operand stays in the first-level cache.
+
 // The targets that are `first` plus multiples of the input dilation, and their segments.
 struct Phase {
   Grid grid;
@@ -21,13 +23,16 @@ struct Phase {
   Index merged;                // taps in a segment
   std::vector<Sizes> sources;  // that each segment starts at, for the first target
   std::vector<Index> starts;   // as in Chunk
+  std::vector<Chunk> chunks;
+  Index depth = 0, deepest = 0;  // of all the chunks, and of one
 
-  static Sizes Counts(const Problem& p) {
+  static Sizes Counts(const Convolution& p) {
     const auto count = [&](int i) { return min(p.axes[i].input_dilation, p.axes[i].target); };
     return {count(0), count(1), count(2)};
   }
 
-  Phase(const Problem& p, Index number) : grid{p.batch, {}} {
+  Phase(Phase&&) = default;
+  Phase(const Convolution& p, Index number) : grid{p.batch, {}} {
     const Axis& row = p.axes[2];
     // A segment of few channels would cost more to start than to multiply.
     const bool is_contiguous = row.dilation == 1 && row.input_dilation == 1 && p.groups == 1;
@@ -51,6 +56,28 @@ struct Phase {
         }
       }
     }
+    ListChunks(p);
+  }
+
+ private:
+  // Channels-first weights have an input's taps together, so there a chunk takes them all.
+  void ListChunks(const Convolution& p) {
+    const Index segments = starts.size(), each = merged * p.source_per_group;
+    const bool takes_all_taps = p.planar_weights && !p.is_prepared && merged == 1;
+    const Index most = takes_all_taps ? max<Index>(2 * kChunkDepth / Taps(p), 16) : kChunkDepth;
+    const Index part = p.chunk_depth ? p.chunk_depth : EvenPart(each, most);
+    const Index together = takes_all_taps ? segments : part < each ? 1 : kChunkDepth / each;
+    for (Range own = {0, 0}; (own.first = own.end) < segments;) {
+      const Index limit = own.first + EvenPart(segments - own.first, together);
+      const auto is_adjacent = [&] { return starts[own.end] == starts[own.end - 1] + each; };
+      while (++own.end < limit && (!p.is_prepared || is_adjacent())) {
+      }
+      for (Index k = 0; k < each; k += part) {
+        chunks.push_back({starts.data(), own, {k, min(k + part, each)}});
+        depth += chunks.back().rows(), deepest = max(deepest, chunks.back().rows());
+      }
+    }
+    if (chunks.empty()) chunks.push_back({starts.data(), {0, 0}, {0, 0}});
   }
 };
 

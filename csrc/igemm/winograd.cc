@@ -10,117 +10,118 @@
 //   - a tile with tiny outputs in most channels, which shows what the weights make of its inputs;
 //   - an image with a sum that is not finite;
 //   - weights with zeros, which mask an input, and whole numbers, whose direct sums may be exact.
-#include "igemm/doubts.h"
 #include "igemm/panels.h"
-#include "igemm/planar.h"
+#include "igemm/winograd_inputs.h"
+#include "runtime/kernels.h"
+#include "runtime/schedule.h"
 
 namespace jk {
 namespace {
 
-constexpr Index kMaskZeros = 4;  // in a chunk of one panel. Fewer turn up by chance.
+constexpr Index kMaskZeros = 4;  // in a chunk of one granule. Fewer turn up by chance.
 constexpr Index kLeastVoters = 8;
+constexpr Index kFewFilters = 4096, kKeptPass = 64;
+constexpr Index kKeptTiles = 12, kStreamedTiles = 54;  // in a block
 
-// The chunks and the passes fix the order of the sums and the guard's verdicts, so they depend on
-// the shape alone.
-struct WinogradPlan {
-  const Problem& p;
-  const Microkernels& uk;
-  const Grid grid;
-  Index threads, panels, slices, tasks;
-  Index chunk;  // of the inputs
-  Index pass;   // the columns whose sums are held at once
-  bool keeps_weights;
-  Blocks blocks;
-  mutable Doubts doubts;
+// The chunks fix the order of the sums, and the guard judges each granule of the columns by itself.
+// So neither depends on the threads.
+struct WinogradPlan : Operator {
+  const Convolution p;
+  const Grid grid = TileGrid(p);
+  const Index threads = machine.ThreadsFor(Work(p) / 3), groups = p.weight_batch * p.groups;
+  const bool has_few = p.source_per_group * RoundUp(p.target_per_group, uk.panel) <= kFewFilters;
+  const Index chunk = RoundUp(EvenPart(p.source_per_group, has_few         ? 256
+                                                           : uk.panel > 16 ? 32
+                                                                           : 64),
+                              uk.lanes);
+  // Few weights may be transformed once, and then a block is small enough for the first-level
+  // cache. Otherwise a chunk's weights and a block's sums share the second.
+  const bool keeps_weights = has_few && ScheduleOf(true).work < ScheduleOf(false).work;
+  const Index pass =
+      keeps_weights ? kKeptPass : uk.panel;  // the columns whose sums are held at once
+  const Schedule schedule = ScheduleOf(keeps_weights);
+  const Blocks blocks{grid, schedule.rows.parts, Tiles::IsStaged(p, uk)};
+  const Cut slices = schedule.columns;
+  const Index tasks = groups * blocks.count() * slices.parts;
+  // If several threads would transform each block, they do that first, together.
+  const bool shares_inputs = slices.parts > 1 && groups* blocks.count() < threads;
+  const WinogradInputs inputs{p, chunk, blocks.largest()};
 
-  WinogradPlan(const Problem& p, const Microkernels& uk, const Pool& pool)
-      : p(p),
-        uk(uk),
-        grid(TileGrid(p)),
-        threads(UsefulThreads(pool, Work(p) / 3)),
-        panels(CeilDiv(p.target_per_group, uk.panel)),
-        blocks(grid, 1, false),
-        doubts(p) {
-    const Index inputs = p.source_per_group, tiles = grid.count();
-    const Index others = p.weight_batch * p.groups, shares = CeilDiv(threads, others);
-    // Few weights are transformed once, and then a block may be small enough for the first-level
-    // cache. Otherwise a chunk's weights and a block's sums share the second.
-    keeps_weights = inputs * panels * uk.panel <= 4096 && tiles >= 48 * CeilDiv(2, others);
-    chunk = RoundUp(EvenPart(inputs, keeps_weights ? 256 : uk.panel > 16 ? 32 : 64), uk.lanes);
-    pass = keeps_weights ? 64 : uk.panel;
-    Index wanted = CeilDiv(tiles, keeps_weights ? 12 : 54);
-    if (wanted >= shares) wanted = RoundUp(wanted, shares);
-    blocks = Blocks(grid, min(wanted, tiles), Tiles::IsStaged(p, uk));
-    // A thread transforms a block only once, however many of its slices it takes.
-    slices = keeps_weights || threads == 1 ? 1 : panels;
-    tasks = others * blocks.count() * slices;
+  WinogradPlan(const Convolution& p, const Machine& machine) : Operator(machine), p(p) {}
+
+  void Run(const Arrays&, const Pool&) const override;
+
+ private:
+  Schedule ScheduleOf(bool keeps) const {
+    const Index depth = p.source_per_group, all = RoundUp(p.target_per_group, uk.panel);
+    const double transform = depth * kWorkPerTransform;
+    const Side rows = {grid.count(), 1, kTileRows, keeps ? kKeptTiles : kStreamedTiles,
+                       kPlanes * depth * kWorkPerFloat / 2};
+    const Side columns = keeps ? Side{p.target_per_group, all, all, all, transform, all}
+                               : PanelSide(uk, p.target_per_group, all, transform, 0);
+    return ScheduleProduct(rows, columns, kPlanes * depth + kWorkPerTransform, groups, threads);
   }
 };
 
-class WinogradWorker {
+class WinogradWorker : public Worker {
  public:
-  WinogradWorker(const WinogradPlan& plan, Workspace& workspace)
+  WinogradWorker(const WinogradPlan& plan, const Problem& p, Doubts& doubts, const float* shared,
+                 Workspace& workspace)
       : plan_(plan),
-        p_(plan.p),
+        p_(p),
         uk_(plan.uk),
+        doubts_(doubts),
+        shared_(shared),
         tiles_(p_, uk_, workspace),
         panels_(p_, uk_, workspace),
         target_(p_, uk_),
-        chunks_(CeilDiv(p_.source_per_group, plan.chunk)),
-        inputs_(workspace.Next()),
-        table_(workspace.Next()),
-        places_(workspace.Next()),
+        own_inputs_(workspace.Next().Get(plan.shares_inputs ? 0 : plan.inputs.floats())),
+        rows_(workspace.Next().Get<const float*>(plan.blocks.largest())),
+        place_of_(workspace.Next().Get<Index>(plan.blocks.largest())),
         packed_(workspace.Next()),
         weights_(workspace.Next()),
         sums_(workspace.Next()),
         strip_(workspace.Next()) {}
 
-  void Run(Index task) {
-    const Index block = task / plan_.slices, group = block / plan_.blocks.count();
+  void Run(Index task) override {
+    const Index block = task / plan_.slices.parts, group = block / plan_.blocks.count();
     Slice slice = {group / p_.groups, group % p_.groups, {}};
-    block_ = plan_.blocks[block % plan_.blocks.count()],
+    block_ = plan_.blocks[block % plan_.blocks.count()];
     first_image_ = slice.weight_index * p_.batch;
     first_tile_ = slice.weight_index * plan_.grid.count() + block_.first;
     const Range images = plan_.grid.Bounds(block_).first;
-    if (plan_.doubts.HasImages({first_image_ + images.first, first_image_ + images.end})) return;
-    if (block != transformed_block_) TransformInputs(slice.group), transformed_block_ = block;
+    if (doubts_.HasImages({first_image_ + images.first, first_image_ + images.end})) return;
+    if (block != std::exchange(listed_block_, block)) ListInputs(block, group);
     if (taken_ == 0) return;
 
-    const Range panels = Range{0, plan_.panels}.Share(task % plan_.slices, plan_.slices);
-    const Index end = min(panels.end * uk_.panel, p_.target_per_group);
-    for (Index first = panels.first * uk_.panel; first < end; first += plan_.pass) {
-      slice.columns = {first, min(first + plan_.pass, end)};
+    const Range columns = plan_.slices[task % plan_.slices.parts];
+    for (Index n = 0; n < columns.Parts(plan_.pass); ++n) {
+      slice.columns = columns.Part(n, plan_.pass);
       Multiply(slice, plan_.keeps_weights && group == kept_group_);
-      if (plan_.doubts.HasWeights(slice.weight_index)) return;
+      if (doubts_.HasWeights(slice.weight_index)) return;
       TransformOutputs(slice);
     }
     kept_group_ = group;
   }
 
  private:
-  Range ChunkOf(Index number) const {
-    return Range{0, p_.source_per_group}.Part(number, plan_.chunk);
-  }
-
-  bool AcceptsInputs(Index tile, const float* const* pixels) const {
-    const int quiet = uk_.quiet_cells(pixels, p_.source_per_group);
-    if (quiet == kNotFinite) {
-      plan_.doubts.AddImageOf(tile);
-      return false;
+  // Lists the tiles that the guard accepts.
+  void ListInputs(Index block, Index group) {
+    const WinogradInputs& inputs = plan_.inputs;
+    if (!plan_.shares_inputs)
+      inputs.Transform(p_, uk_, tiles_, group, block_, block_, doubts_, own_inputs_);
+    const float* const from = plan_.shares_inputs ? shared_ + block * inputs.floats() : own_inputs_;
+    taken_ = 0;
+    for (Index own = 0; own < block_.size(); ++own) {
+      place_of_[own] = from[inputs.Mark(own)] ? taken_ : -1;
+      if (place_of_[own] >= 0) rows_[taken_++] = from + inputs.Tile(own);
     }
-    for (int cell = 0; quiet >> cell; ++cell) {
-      if (quiet >> cell & 1 && !tiles_.IsPadding(pixels, cell)) {
-        plan_.doubts.AddTile(tile);
-        return false;
-      }
-    }
-    return true;
   }
 
   void JudgeOutputs(Index tile, int lopsided, Index channels) const {
     const Index voters = max(channels, min(kLeastVoters, p_.target_per_group));
-    if (lopsided == kNotFinite) plan_.doubts.AddImageOf(tile);
-    if (2 * lopsided >= voters) plan_.doubts.AddTile(tile);
+    if (lopsided == kNotFinite) doubts_.AddImageOf(tile);
+    if (2 * lopsided >= voters) doubts_.AddTile(tile);
   }
 
   // A few inputs' taps stand for the rest.
@@ -131,26 +132,6 @@ class WinogradWorker {
       rows[i] = args.w + i % 9 * args.tap_step + i / 9 * args.row_step;
     }
     return uk_.are_coarse(rows, count, 0, args.columns);
-  }
-
-  // To [chunk][plane][tile][input], for the tiles that the guard accepts.
-  void TransformInputs(Index group) {
-    input_plane_ = PaddedPlane(block_.size() * plan_.chunk);
-    float* const inputs = inputs_.Get(chunks_ * kPlanes * input_plane_);
-    const float** const rows = table_.Get<const float*>(block_.size());
-    rows_ = rows, taken_ = 0;
-    place_of_ = places_.Get<Index>(block_.size());
-    const Range all = {0, p_.source_per_group};
-    tiles_.ForEach(block_, first_image_, group, all, [&](Index own, const float* const* pixels) {
-      place_of_[own] = AcceptsInputs(first_tile_ + own, pixels) ? taken_ : -1;
-      if (place_of_[own] < 0) return;
-      float* const to = inputs + taken_ * plan_.chunk;
-      rows[taken_++] = to;
-      for (Index n = 0; n < chunks_; ++n) {
-        uk_.winograd_input(pixels, ChunkOf(n).first, ChunkOf(n).size(),
-                           to + n * kPlanes * input_plane_, input_plane_);
-      }
-    });
   }
 
   // To [plane][panel][input][column].
@@ -169,11 +150,17 @@ class WinogradWorker {
       panels_.Pack(slice, {starts, {0, 9}, inputs}, packed);
       w = packed, tap_step = rows * uk_.panel, place = {0, uk_.panel, 9 * tap_step};
     }
-    for (Index n = 0; n < columns; n += uk_.panel, w += place.panel_step, to += rows * uk_.panel) {
-      const Index count = min(uk_.panel, columns - n);
-      const WinogradWeightArgs args = {w, tap_step, place.row_step, rows, count, to, plane};
+    for (Index n = 0; n < columns; n += Granule(uk_)) {
+      const Index panel = n / uk_.panel, within = n % uk_.panel;
+      const WinogradWeightArgs args = {w + panel * place.panel_step + within,
+                                       tap_step,
+                                       place.row_step,
+                                       rows,
+                                       min(Granule(uk_), columns - n),
+                                       to + panel * rows * uk_.panel + within,
+                                       plane};
       if (uk_.winograd_weights(args) >= kMaskZeros || (inputs.first == 0 && AreCoarse(args))) {
-        return plan_.doubts.AddWeights(slice.weight_index);
+        return doubts_.AddWeights(slice.weight_index);
       }
     }
   }
@@ -181,22 +168,23 @@ class WinogradWorker {
   // To [plane][tile][column].
   void Multiply(const Slice& slice, bool has_weights) {
     const Index columns = RoundUp(slice.columns.size(), uk_.lanes);
-    const Index plane = PaddedPlane(plan_.chunk * min(plan_.pass, plan_.panels * uk_.panel));
+    const Index plane =
+        PaddedPlane(plan_.chunk * min(plan_.pass, RoundUp(p_.target_per_group, uk_.panel)));
     const Index passes = CeilDiv(p_.target_per_group, plan_.pass);
     float* const kept =
         weights_.Get(kPlanes * plane * (plan_.keeps_weights ? passes * chunks_ : 1));
     sum_plane_ = PaddedPlane(block_.size() * columns);
     float* const sums = sums_.Get(kPlanes * sum_plane_);
     for (Index n = 0; n < chunks_; ++n) {
-      const Range inputs = ChunkOf(n), later = ChunkOf((n + 1) % chunks_);
+      const Range inputs = plan_.inputs.Chunk(n), later = plan_.inputs.Chunk((n + 1) % chunks_);
       float* const weights = kept + plan_.keeps_weights *
                                         (slice.columns.first / plan_.pass * chunks_ + n) * kPlanes *
                                         plane;
       if (!has_weights) TransformWeights(slice, inputs, weights, plane);
-      if (plan_.doubts.HasWeights(slice.weight_index)) return;
+      if (doubts_.HasWeights(slice.weight_index)) return;
 
       Slice next = slice;
-      if (n + 1 == chunks_) next.columns = {slice.columns.end, slice.columns.end + uk_.panel};
+      if (n + 1 == chunks_) next.columns = {slice.columns.end, slice.columns.end + columns};
       Lookahead lookahead;
       IgemmArgs args = {
           rows_,   0,       1,      0,       inputs.size(), nullptr, inputs.size() * uk_.panel,
@@ -206,7 +194,7 @@ class WinogradWorker {
         if (!has_weights && i % 4 == 0) {
           lookahead = panels_.Ahead(next, i / 4 * p_.source_per_group + later.first, later.size());
         }
-        args.offset = (n * kPlanes + i) * input_plane_;
+        args.offset = plan_.inputs.Offset(n, i);
         args.b = weights + i * plane, args.c = sums + i * sum_plane_;
         uk_.igemm(args);
       }
@@ -220,9 +208,7 @@ class WinogradWorker {
     const float* const sums = sums_.Get(kPlanes * sum_plane_);
     const bool is_direct = target_.is_direct();
     float* const strip = is_direct ? nullptr : strip_.Get(16 * block_.size() * columns);
-    WinogradOutputArgs args = {nullptr, sum_plane_, columns};
-    args.bias = p_.bias ? p_.bias + channel : nullptr,
-    args.affine = FromChannel(p_.affine, channel);
+    WinogradOutputArgs args = {nullptr, sum_plane_};
     args.clamp = target_.clamp(), args.pixel_step = is_direct ? all : columns;
     plan_.grid.ForEachRun(block_, [&](const Grid::Run& r) {
       const Index image = first_image_ + r.image, count = min(4 * r.x.end, width) - 4 * r.x.first;
@@ -230,13 +216,20 @@ class WinogradWorker {
       args.row_step = (is_direct ? width : count) * args.pixel_step;
       args.height = min<Index>(height - 4 * r.y, 4);
       for (Index x = 0; x < count; x += 4) {
-        const Index at = (pixel + x) * all + first, own = r.offset + x / 4;
-        if (place_of_[own] < 0) continue;
-        args.sums = sums + place_of_[own] * columns, args.width = min<Index>(count - x, 4);
-        args.to = is_direct ? static_cast<float*>(p_.target.data) + at : strip + x * columns;
-        if (is_direct && p_.target.residual)
-          args.residual = static_cast<const float*>(p_.target.residual) + at;
-        JudgeOutputs(first_tile_ + own, uk_.winograd_output(args), slice.columns.size());
+        const Index own = r.offset + x / 4;
+        args.width = min<Index>(count - x, 4);
+        for (Index c = 0; place_of_[own] >= 0 && c < columns; c += Granule(uk_)) {
+          const Index at = (pixel + x) * all + first + c;
+          args.sums = sums + place_of_[own] * columns + c,
+          args.columns = min(Granule(uk_), columns - c);
+          args.to = is_direct ? static_cast<float*>(p_.target.data) + at : strip + x * columns + c;
+          args.steps = FromChannel(p_.steps, channel + c);
+          if (is_direct && p_.target.residual) {
+            args.residual = static_cast<const float*>(p_.target.residual) + at;
+          }
+          JudgeOutputs(first_tile_ + own, uk_.winograd_output(args),
+                       min(Granule(uk_), slice.columns.size() - c));
+        }
       }
       for (Index y = 0; y < args.height && !is_direct; ++y) {
         target_.Write(strip + y * args.row_step, columns, pixel + y * width, count, 1,
@@ -248,28 +241,48 @@ class WinogradWorker {
   const WinogradPlan& plan_;
   const Problem& p_;
   const Microkernels& uk_;
+  Doubts& doubts_;
+  const float* const shared_;
   Tiles tiles_;
   Panels panels_;
   Target target_;
-  const Index chunks_;
-  Reusable &inputs_, &table_, &places_, &packed_, &weights_, &sums_, &strip_;
-  Index transformed_block_ = -1, kept_group_ = -1, first_image_, input_plane_, sum_plane_;
+  const Index chunks_ = plan_.inputs.chunks();
+  float* const own_inputs_;
+  const float** const rows_;  // of the tiles that were transformed
+  Index* const place_of_;     // each tile among those, or -1
+  Reusable &packed_, &weights_, &sums_, &strip_;
+  Index listed_block_ = -1, kept_group_ = -1, first_image_, sum_plane_;
   Range block_;
   Index first_tile_, taken_;  // the block's first, and how many of them were transformed
-  Index* place_of_;           // each tile among those, or -1
-  const float* const* rows_;
 };
 
-void FindTarget(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  const WinogradPlan plan(p, uk, pool);
-  RunWorkers<WinogradWorker>(pool, plan);
-  SettleDoubts(p, uk, pool, plan.doubts);
+void WinogradPlan::Run(const Arrays& arrays, const Pool& pool) const {
+  const Problem problem(p, arrays);
+  Doubts doubts(p);
+  const Index shared_blocks = shares_inputs ? groups * blocks.count() : 0;
+  const SharedScratch shared(shared_blocks * inputs.floats());
+  const Index pieces = min(CeilDiv(4 * threads, groups * blocks.count()), blocks.largest());
+  ParallelFor(pool, threads, shared_blocks * pieces, [&](Index task, Workspace& workspace) {
+    const Index number = task / pieces;
+    const Range block = blocks[number % blocks.count()], own = block.Share(task % pieces, pieces);
+    Tiles tiles(problem, uk, workspace);
+    if (own.size() == 0) return;
+    inputs.Transform(p, uk, tiles, number / blocks.count(), block, own, doubts,
+                     shared + number * inputs.floats());
+  });
+  RunTasks<WinogradWorker>(pool, *this, problem, doubts, shared);
+  SettleDoubts(problem, machine, pool, doubts);
 }
 
 }  // namespace
 
-void RunWinograd(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  RunPacked(p, uk, pool, RunWinogradWgrad, FindTarget);
+Plan PlanWinograd(const Convolution& p, const Machine& machine) {
+  const auto has_three = [](const Axis& a) {
+    return a.taps == 3 && max({a.stride, a.input_dilation, a.dilation}) == 1;
+  };
+  Require(IsUnit(p.axes[0]) && has_three(p.axes[1]) && has_three(p.axes[2]),
+          "it takes only 3x3 kernels with no stride or dilation");
+  return PlanPacked(p, machine, PlanWinogradWgrad, Make<WinogradPlan>);
 }
 
 }  // namespace jk

@@ -7,8 +7,12 @@
 // The microkernel sums a block's taps directly where the transforms' rounding would show. The
 // direct product does it all again if that proves slow, if any tap is not finite, or if x and dy
 // both have whole numbers.
+#include <atomic>
+
 #include "igemm/tiles.h"
 #include "runtime/kernels.h"
+#include "runtime/schedule.h"
+#include "runtime/sums.h"
 
 namespace jk {
 namespace {
@@ -20,75 +24,69 @@ constexpr Index kBlockTiles = kMaxTapTiles, kSliceChunks = 16, kTilesPerRun = 96
 constexpr double kLocalSteps = 0.06, kExtraSteps = 0.003;
 
 // dy as the source of a layer that has no window.
-Problem OfDy(Problem p) {
-  for (Axis& a : p.axes) a = {a.source, a.source, 1, 1, 1, 1, 0};
+Convolution OfDy(Convolution p) {
+  for (Axis& a : p.axes) a = {a.source, a.source};
   return p;
 }
 
 // Blocks and runs fix the order of the sums, so they depend on the shape alone. Slices do not.
-struct WinogradWgradPlan {
-  const Problem p, dy;
-  const Microkernels& uk;
-  const Index tiles, chunks, panels, threads;
-  const Blocks blocks;
-  Index chunk_parts, panel_parts = 1;
+struct WinogradWgradPlan : Operator {
+  const Convolution p, of_x = ForwardOf(p), of_dy = OfDy(p);
+  const Index tiles = TileGrid(of_x).count(), threads = machine.ThreadsFor(Work(p) / 3);
+  const Blocks blocks{TileGrid(of_x), CeilDiv(tiles, kBlockTiles),
+                      Tiles::IsStaged(of_x, uk) || Tiles::IsStaged(of_dy, uk)};
+  Cut inputs, outputs;
   Split split;
-  const PartialSums sums;
-  const Index tasks;
-  mutable std::atomic<Index> extra_steps = 0;
-  mutable std::atomic<bool> is_spoilt = false;
+  Index tasks;
 
-  WinogradWgradPlan(const Problem& back, const Microkernels& uk, const Pool& pool)
-      : p(ForwardOf(back)),
-        dy(OfDy(back)),
-        uk(uk),
-        tiles(TileGrid(p).count()),
-        chunks(CeilDiv(p.source_per_group, kChunk)),
-        panels(CeilDiv(p.target_per_group, uk.panel)),
-        threads(UsefulThreads(pool, Work(back) / 3)),
-        blocks(TileGrid(p), CeilDiv(tiles, kBlockTiles),
-               Tiles::IsStaged(p, uk) || Tiles::IsStaged(dy, uk)),
-        sums(back, Divide()),
-        tasks(sums.tasks()) {}
+  WinogradWgradPlan(const Convolution& p, const Machine& machine) : Operator(machine), p(p) {
+    split.runs = FewRuns(p, min(tiles / kTilesPerRun, blocks.count()));
+    const double each = double(tiles) / split.runs, transform = each * kWorkPerTransform;
+    const Index columns = of_x.target_per_group, others = p.weight_batch * p.groups * split.runs;
+    const Schedule found =
+        ScheduleProduct({of_x.source_per_group, kChunk, kChunk, kChunk * kSliceChunks, transform},
+                        {columns, uk.panel, uk.panel, RoundUp(columns, uk.panel), transform},
+                        each * kPlanes, others, threads);
+    inputs = found.rows, outputs = found.columns;
+    split.parts = p.groups * inputs.parts * outputs.parts,
+    tasks = others * inputs.parts * outputs.parts;
+  }
+
+  void Run(const Arrays&, const Pool&) const override;
+};
+
+// Whether the direct product must do it all again.
+struct Budget {
+  const WinogradWgradPlan& plan;
+  std::atomic<Index> extra_steps = 0;
+  std::atomic<bool> is_spoilt = false;
 
   // `products` counts those of the direct product for the same taps.
-  void Spend(Index steps, Index products) const {
-    const Index extra = steps - Index(kLocalSteps * products / uk.lanes);
-    const double all = 16.0 * tiles * Weights(p) * p.weight_batch / uk.lanes;
+  void Spend(Index steps, Index products) {
+    const Index extra = steps - Index(kLocalSteps * products / plan.uk.lanes);
+    const double all = 16.0 * plan.tiles * Weights(plan.p) * plan.p.weight_batch / plan.uk.lanes;
     if (steps == kNotFinite || (extra > 0 && (extra_steps += extra) > kExtraSteps * all)) {
       is_spoilt = true;
     }
   }
-
- private:
-  Split Divide() {
-    split.runs = FewRuns(p, min(tiles / kTilesPerRun, blocks.count()));
-    chunk_parts = CeilDiv(chunks, kSliceChunks);
-    const Index others = p.weight_batch * p.groups * split.runs;
-    for (Index count;
-         (count = others * chunk_parts * panel_parts) < 4 * threads && count % threads;) {
-      const bool cuts_inputs = chunk_parts < chunks, cuts_outputs = panel_parts < panels;
-      if (!cuts_inputs && !cuts_outputs) break;
-      const bool is_tall = p.source_per_group / chunk_parts >= p.target_per_group / panel_parts;
-      ++(cuts_inputs && (is_tall || !cuts_outputs) ? chunk_parts : panel_parts);
-    }
-    split.parts = p.groups * chunk_parts * panel_parts;
-    return split;
-  }
 };
 
-class WinogradWgradWorker {
+class WinogradWgradWorker : public Worker {
  public:
-  WinogradWgradWorker(const WinogradWgradPlan& plan, Workspace& workspace)
+  WinogradWgradWorker(const WinogradWgradPlan& plan, const Problem& back, const PartialSums& sums,
+                      Budget& budget, Workspace& workspace)
       : plan_(plan),
-        p_(plan.p),
+        p_(plan.of_x, {back.forward_input}),
+        of_dy_(plan.of_dy, {back.source}),
+        tasks_(sums),
+        budget_(budget),
         uk_(plan.uk),
         x_tiles_(p_, uk_, workspace),
-        dy_tiles_(plan.dy, uk_, workspace),
+        dy_tiles_(of_dy_, uk_, workspace),
         inputs_(workspace.Next()),
         table_(workspace.Next()),
         panel_(workspace.Next()),
-        x_typical_(workspace.Next().Get(plan.chunks * kChunk)),
+        x_typical_(workspace.Next().Get(RoundUp(p_.source_per_group, kChunk))),
         dy_typical_(workspace.Next().Get(uk_.panel)),
         nonzeros_(workspace.Next().Get<Nonzeros>(kSliceChunks)),
         x_pixels_(workspace.Next().Get<const float*>(kBlockTiles * kPlanes)),
@@ -96,18 +94,19 @@ class WinogradWgradWorker {
         sums_(workspace.Next().Get(kPlanes * PaddedPlane(kChunk * uk_.panel))),
         biases_(workspace.Next().Get(uk_.panel)) {}
 
-  void Run(Index number) {
-    task_ = plan_.sums[number];
-    const Index slice = task_.part % (plan_.chunk_parts * plan_.panel_parts);
-    group_ = task_.part / (plan_.chunk_parts * plan_.panel_parts);
-    chunks_ = Range{0, plan_.chunks}.Share(slice % plan_.chunk_parts, plan_.chunk_parts);
-    const Range panels = Range{0, plan_.panels}.Share(slice / plan_.chunk_parts, plan_.panel_parts);
+  void Run(Index number) override {
+    task_ = tasks_[number];
+    const Index slice = task_.part / plan_.inputs.parts;
+    const Range inputs = plan_.inputs[task_.part % plan_.inputs.parts];
+    const Range outputs = plan_.outputs[slice % plan_.outputs.parts];
+    group_ = slice / plan_.outputs.parts;
+    chunks_ = {inputs.first / kChunk, CeilDiv(inputs.end, kChunk)};
     const Range run = Range{0, plan_.blocks.count()}.Share(task_.run, plan_.split.runs);
-    for (Index n = run.first; n < run.end && !plan_.is_spoilt; ++n) {
+    for (Index n = run.first; n < run.end && !budget_.is_spoilt; ++n) {
       block_ = plan_.blocks[n];
       TransformInputs();
-      for (Index panel = panels.first; panel < panels.end && !plan_.is_spoilt; ++panel) {
-        RunPanel(Range{0, p_.target_per_group}.Part(panel, uk_.panel), n > run.first);
+      for (Index panel = 0; panel < outputs.Parts(uk_.panel) && !budget_.is_spoilt; ++panel) {
+        RunPanel(outputs.Part(panel, uk_.panel), n > run.first);
       }
     }
   }
@@ -157,10 +156,10 @@ class WinogradWgradWorker {
     const Index tiles = block_.size();
     uk_.find_typical(dy_pixels_, 16 * tiles, outputs.first, outputs.size(), dy_typical_);
     const bool is_coarse = uk_.are_coarse(dy_pixels_, 16 * tiles, outputs.first, outputs.size());
-    for (Index n = chunks_.first; n < chunks_.end && !plan_.is_spoilt; ++n) {
+    for (Index n = chunks_.first; n < chunks_.end && !budget_.is_spoilt; ++n) {
       const Range inputs = Inputs(n);
       if (is_coarse && uk_.are_coarse(x_pixels_, kPlanes * tiles, inputs.first, inputs.size())) {
-        plan_.is_spoilt = true;
+        budget_.is_spoilt = true;
         return;
       }
       for (Index i = 0; i < kPlanes; ++i) {
@@ -172,12 +171,14 @@ class WinogradWgradWorker {
            task_.dw + inputs.first * all + channel, p_.source_per_group * all, all, accumulates,
            x_pixels_, dy_pixels_, tiles, inputs.first, outputs.first, x_typical_ + inputs.first,
            dy_typical_, nonzeros_ + (n - chunks_.first)});
-      plan_.Spend(steps, 16 * tiles * 9 * inputs.size() * pitch);
+      budget_.Spend(steps, 16 * tiles * 9 * inputs.size() * pitch);
     }
   }
 
   const WinogradWgradPlan& plan_;
-  const Problem& p_;
+  const Problem p_, of_dy_;
+  const PartialSums& tasks_;
+  Budget& budget_;
   const Microkernels& uk_;
   Tiles x_tiles_, dy_tiles_;
   Reusable &inputs_, &table_, &panel_;
@@ -191,12 +192,18 @@ class WinogradWgradWorker {
   const float** rows_;
 };
 
+void WinogradWgradPlan::Run(const Arrays& arrays, const Pool& pool) const {
+  const Problem back(p, arrays);
+  const PartialSums sums(back, split);
+  Budget budget = {*this};
+  RunTasks<WinogradWgradWorker>(pool, *this, back, sums, budget);
+  budget.is_spoilt ? PlanWgrad(p, machine)->Run(arrays, pool) : sums.AddUp(machine, pool);
+}
+
 }  // namespace
 
-void RunWinogradWgrad(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  const WinogradWgradPlan plan(p, uk, pool);
-  RunWorkers<WinogradWgradWorker>(pool, plan);
-  plan.is_spoilt ? RunWgrad(p, uk, pool) : plan.sums.AddUp(uk, pool, plan.threads);
+Plan PlanWinogradWgrad(const Convolution& p, const Machine& machine) {
+  return p.finds_dw ? Make<WinogradWgradPlan>(p, machine) : PlanWgrad(p, machine);
 }
 
 }  // namespace jk

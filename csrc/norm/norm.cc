@@ -7,7 +7,6 @@
 #include <cmath>
 
 #include "norm/plan.h"
-#include "runtime/kernels.h"
 
 namespace jk {
 namespace {
@@ -15,164 +14,174 @@ namespace {
 enum Statistic { kMeans, kFactors, kOffsets, kSlopes, kStatistics };
 
 // Turns a mean and a variance into what x is shifted and multiplied by.
-void SetFactor(const Problem& p, float& mean, float& variance) {
+void SetFactor(const Normalisation& p, float& mean, float& variance) {
   if (!p.is_centred) variance += mean * mean, mean = 0;
   variance = 1 / std::sqrt(variance + p.epsilon);
 }
 
 // The first pass leaves dz for the second if it is a result, or is slow to find. Rounding it to 16
 // bits would show in dx. dx may lie over dy, which may be x itself.
-void* PlaceForDz(const Problem& p) {
-  if (!p.backward || p.source.type != Type::kF32) return nullptr;
-  if (p.epilogue.derivative) return p.epilogue.derivative;
-  return p.epilogue.activation.index && p.target.data != p.forward_input.data ? p.target.data
-                                                                              : nullptr;
+void* PlaceForDz(const Arrays& a) {
+  if (a.source.type != Type::kF32) return nullptr;
+  if (a.epilogue.derivative) return a.epilogue.derivative;
+  const bool is_free = a.target.data != a.forward_input.data;
+  return a.epilogue.activation.index && is_free ? a.target.data : nullptr;
 }
 
-struct PassPlan : NormPlan {
-  using NormPlan::NormPlan;
-  const Scratch statistics{p.moments ? images * kStatistics * pitch : 0};  // by image and channel
-  const Scratch sums{p.backward ? images * parts * 2 * pitch
-                                : 0};  // [image][part][dz, dz u][channel]
-  void* const kept_dz = PlaceForDz(p);
-  bool finds_sums = false, finds_target = false;
-
-  float* Of(Index image, Statistic statistic) const {
-    return statistics + (image * kStatistics + statistic) * pitch;
-  }
-};
-
-class NormWorker {
+class NormRun {
  public:
-  NormWorker(const PassPlan& plan, Workspace& workspace)
-      : plan_(plan),
-        p_(plan.p),
-        uk_(plan.uk),
-        of_rows_(workspace.Next().Get(kStatistics * plan.batch)),
-        sums_(workspace.Next().Get(2 * plan.pitch)) {}
+  NormRun(const NormPlan& plan, const Arrays& arrays) : plan_(plan), a_(arrays) {}
 
-  void Run(Index task) {
-    const Range run = plan_.Run(task);
-    float* const part =
-        plan_.finds_sums ? plan_.sums + plan_.Part(task) * 2 * plan_.pitch : nullptr;
-    const bool adds_columns = part && !p_.channels_first;
-    if (adds_columns) Zero(part, 2 * plan_.pitch);
+  void Run(const Pool& pool) const {
+    if (p_.has_moments) ForEachImage(pool, 0, [&](Index image) { SpreadMoments(image); });
+    if (p_.backward) {
+      Pass(pool, true, a_.target.data && !p_.has_moments);
+      FinishSums(pool);
+      if (!a_.target.data || !p_.has_moments) return;
+    }
+    Pass(pool, false, true);
+  }
+
+ private:
+  float* Of(Index image, Statistic statistic) const {
+    return statistics_ + (image * kStatistics + statistic) * pitch_;
+  }
+
+  // For work on so many rows of each image's channels.
+  template <class Use>
+  void ForEachImage(const Pool& pool, Index rows, Use use) const {
+    const double work = kWorkPerFloat * plan_.images * pitch_ * (rows + 4 * kStatistics);
+    ParallelFor(pool, plan_.machine.ThreadsFor(work), plan_.images,
+                [&](Index image, Workspace&) { use(image); });
+  }
+
+  void Pass(const Pool& pool, bool finds_sums, bool finds_target) const {
+    ParallelFor(pool, plan_.threads, plan_.tasks, [&](Index task, Workspace& workspace) {
+      RunTask(task, finds_sums ? sums_ + plan_.Part(task) * 2 * pitch_ : nullptr, finds_target,
+              workspace);
+    });
+  }
+
+  void RunTask(Index task, float* part, bool finds_target, Workspace& workspace) const {
+    float* const of_rows = workspace.Next().Get(kStatistics * plan_.batch);
+    float* const of_batch = workspace.Next().Get(2 * pitch_);
+    const Range run = plan_.RunOf(task);
+    const bool adds_columns = part && !plan_.channels_first;
+    if (adds_columns) Zero(part, 2 * pitch_);
     for (Index n = 0; n < run.Parts(plan_.batch); ++n) {
       const Range own = run.Part(n, plan_.batch);
-      const Rows rows = plan_.Locate(task, own);
-      NormArgs args = Describe(plan_.Image(task), own, rows);
+      NormArgs args = Describe(plan_.Image(task), own, plan_.Locate(task, own), of_rows);
       if (part) {
-        args.sums = adds_columns ? sums_ : part + own.first,
-        args.products = args.sums + plan_.pitch;
-        if (adds_columns) Zero(sums_, 2 * plan_.pitch);
+        args.sums = adds_columns ? of_batch : part + own.first, args.products = args.sums + pitch_;
+        if (adds_columns) Zero(of_batch, 2 * pitch_);
         uk_.norm_sums(args);
-        if (adds_columns) uk_.add(sums_, 0, part, {0, 1, 2 * plan_.pitch, 0});
+        if (adds_columns) uk_.add(of_batch, 0, part, {0, 1, 2 * pitch_, 0});
       }
-      if (!plan_.finds_target) continue;
-      if (!p_.moments && !p_.is_centred) Zero(args.offsets, own.size());
-      if (plan_.kept_dz) {
-        args.dy = plan_.kept_dz, args.residual = nullptr, args.activation = {}, args.clamp = {};
+      if (!finds_target) continue;
+      if (!p_.has_moments && !p_.is_centred) Zero(args.offsets, own.size());
+      if (kept_dz_) {
+        args.dy = kept_dz_, args.residual = nullptr, args.activation = {}, args.clamp = {};
       }
-      args.dz = plan_.kept_dz ? nullptr : p_.epilogue.derivative;
+      args.dz = kept_dz_ ? nullptr : a_.epilogue.derivative;
       p_.backward ? uk_.norm_dx(args) : uk_.normalise(args);
     }
   }
 
- private:
-  NormArgs Describe(Index image, Range own, const Rows& rows) const {
-    const Index first = p_.channels_first ? own.first : 0;
-    const Index channel = (p_.moments ? image / p_.batch : image) * plan_.channels + first;
+  NormArgs Describe(Index image, Range own, const Rows& rows, float* of_rows) const {
+    const Index first = plan_.channels_first ? own.first : 0;
+    const Index channel = (p_.has_moments ? image / p_.batch : image) * plan_.channels + first;
     const auto of = [&](Statistic statistic) {
-      return p_.moments ? plan_.Of(image, statistic) + first : of_rows_ + statistic * plan_.batch;
+      return p_.has_moments ? Of(image, statistic) + first : of_rows + statistic * plan_.batch;
     };
-    const Input& x = p_.backward ? p_.forward_input : p_.source;
+    const Input& x = p_.backward ? a_.forward_input : a_.source;
     NormArgs args = {plan_.layout, rows.rows, rows.count, x.type, rows.at, x.data};
-    args.residual = p_.epilogue.residual, args.dy = p_.source.data;
-    args.to = p_.target.data, args.dz = plan_.kept_dz;
+    args.residual = a_.epilogue.residual, args.dy = a_.source.data;
+    args.to = a_.target.data, args.dz = kept_dz_;
     args.means = of(kMeans), args.factors = of(kFactors);
     args.offsets = of(kOffsets), args.slopes = of(kSlopes);
-    const Affine affine = FromChannel(p_.affine, channel);
-    args.scale = affine.count ? affine.scale : nullptr;
-    args.shift = affine.count ? affine.shift : p_.bias ? p_.bias + channel : nullptr;
-    args.activation = p_.epilogue.activation, args.clamp = p_.epilogue.clamp;
-    if (p_.moments) return args;
+    const ChannelSteps steps = FromChannel(a_.steps, channel);
+    args.scale = steps.scale, args.shift = steps.pairs ? steps.shift : steps.bias;
+    args.activation = a_.epilogue.activation, args.clamp = a_.epilogue.clamp;
+    if (p_.has_moments) return args;
     uk_.row_moments(x, rows, p_.is_centred, of(kMeans), of(kFactors));
-    for (Index i = 0; i < args.rows; ++i)
+    for (Index i = 0; i < args.rows; ++i) {
       SetFactor(p_, of(kMeans)[i], of(kFactors)[i] /= args.count);
+    }
     return args;
   }
 
-  const PassPlan& plan_;
-  const Problem& p_;
-  const Microkernels& uk_;
-  float *const of_rows_, *const sums_;
+  void SpreadMoments(Index image) const {
+    float *const means = Of(image, kMeans), *const factors = Of(image, kFactors);
+    const float* own = a_.moments + 2 * image * p_.groups;
+    Zero(means, kStatistics * pitch_);
+    for (Index c = 0; c < plan_.channels; ++own) {
+      float mean = own[0], factor = own[p_.groups];
+      SetFactor(p_, mean, factor);
+      for (const Index end = c + p_.per_group; c < end; ++c) means[c] = mean, factors[c] = factor;
+    }
+  }
+
+  void FindSlopes(Index image, const float* sums) const {
+    const Index size = p_.per_group;
+    const float* const scale = FromChannel(a_.steps, image / p_.batch * plan_.channels).scale;
+    float *const offsets = Of(image, kOffsets), *const slopes = Of(image, kSlopes);
+    const double share = 1.0 / (size * p_.pixels * p_.width);
+    for (Index first = 0; first < plan_.channels; first += size) {
+      double offset = 0, slope = 0;
+      for (Index c = first; c < first + size; ++c) {
+        const double own = scale ? scale[c] : 1;
+        offset += own * sums[c], slope += own * sums[pitch_ + c];
+      }
+      std::fill_n(offsets + first, size, p_.is_centred ? offset * share : 0);
+      std::fill_n(slopes + first, size, slope * share);
+    }
+  }
+
+  void FinishSums(const Pool& pool) const {
+    const Index width = 2 * pitch_, step = plan_.parts * width, channels = plan_.channels;
+    const auto add_up = [&](float* first, Index count, Index step) {
+      AddCopies(plan_.machine, pool, first, width, first + step, count - 1, step);
+    };
+    if (plan_.images == 1) add_up(sums_, plan_.parts, width);
+    ForEachImage(pool, 2 * plan_.parts, [&](Index image) {
+      float* const own = sums_ + image * step;
+      if (plan_.images > 1) AddCopies(uk_, own, width, own + width, plan_.parts - 1, width);
+      if (p_.has_moments) FindSlopes(image, own);
+    });
+    for (Index index = 0, images = plan_.images / p_.weight_batch; index < p_.weight_batch;
+         ++index) {
+      float* const total = sums_ + index * images * step;
+      add_up(total, images, step);
+      if (a_.dbias) std::copy_n(total, channels, a_.dbias + index * channels);
+      if (a_.dw) std::copy_n(total + pitch_, channels, a_.dw + index * channels);
+    }
+  }
+
+  const NormPlan& plan_;
+  const Arrays& a_;
+  const Normalisation& p_ = plan_.p;
+  const Microkernels& uk_ = plan_.uk;
+  const Index pitch_ = plan_.pitch;
+  const SharedScratch<> statistics_{p_.has_moments * plan_.images * kStatistics * pitch_};
+  // [image][part][dz, dz u][channel]
+  const SharedScratch<> sums_{p_.backward * plan_.images * plan_.parts * 2 * pitch_};
+  void* const kept_dz_ = p_.backward ? PlaceForDz(a_) : nullptr;
 };
 
-void SpreadMoments(const PassPlan& plan, Index image) {
-  const Problem& p = plan.p;
-  Zero(plan.Of(image, kMeans), kStatistics * plan.pitch);
-  for (Index group = 0, size = p.target_per_group; group < p.groups; ++group) {
-    const float* const own = p.moments + 2 * image * p.groups + group;
-    float mean = own[0], factor = own[p.groups];
-    SetFactor(p, mean, factor);
-    std::fill_n(plan.Of(image, kMeans) + group * size, size, mean);
-    std::fill_n(plan.Of(image, kFactors) + group * size, size, factor);
-  }
-}
+struct PassPlan : NormPlan {
+  using NormPlan::NormPlan;
 
-// Adds up so many [dz, dz u][channel], which lie `step` floats apart, in the first. It goes by
-// halves, which keeps the rounding error small.
-void AddUp(const PassPlan& plan, float* first, Index count, Index step) {
-  for (; count > 1; count -= count / 2) {
-    plan.uk.add(first + (count - count / 2) * step, step, first,
-                {0, count / 2, 2 * plan.pitch, step});
+  void Run(const Arrays& arrays, const Pool& pool) const override {
+    NormRun(*this, arrays).Run(pool);
   }
-}
-
-void FindSlopes(const PassPlan& plan, Index image, const float* sums) {
-  const Problem& p = plan.p;
-  const Index size = p.target_per_group;
-  const float* const scale = FromChannel(p.affine, image / p.batch * plan.channels).scale;
-  for (Index first = 0; first < plan.channels; first += size) {
-    double offset = 0, slope = 0;
-    for (Index c = first; c < first + size; ++c) {
-      const double own = p.affine.count ? scale[c] : 1;
-      offset += own * sums[c], slope += own * sums[plan.pitch + c];
-    }
-    const double share = 1.0 / (size * TargetPixels(p));
-    std::fill_n(plan.Of(image, kOffsets) + first, size, p.is_centred ? offset * share : 0);
-    std::fill_n(plan.Of(image, kSlopes) + first, size, slope * share);
-  }
-}
-
-void FinishSums(const PassPlan& plan) {
-  const Problem& p = plan.p;
-  const Index step = plan.parts * 2 * plan.pitch, images = plan.images / p.weight_batch;
-  for (Index image = 0; image < plan.images; ++image) {
-    AddUp(plan, plan.sums + image * step, plan.parts, 2 * plan.pitch);
-    if (p.moments) FindSlopes(plan, image, plan.sums + image * step);
-  }
-  for (Index index = 0; index < p.weight_batch; ++index) {
-    float* const total = plan.sums + index * images * step;
-    AddUp(plan, total, images, step);
-    if (p.dbias) std::copy_n(total, plan.channels, p.dbias + index * plan.channels);
-    if (p.dw) std::copy_n(total + plan.pitch, plan.channels, p.dw + index * plan.channels);
-  }
-}
+};
 
 }  // namespace
 
-void RunNorm(const Problem& p, const Microkernels& uk, const Pool& pool) {
-  PassPlan plan(p, uk, pool);
-  for (Index image = 0; p.moments && image < plan.images; ++image) SpreadMoments(plan, image);
-  if (p.backward) {
-    plan.finds_sums = true, plan.finds_target = p.target.data && !p.moments;
-    RunWorkers<NormWorker>(pool, plan);
-    FinishSums(plan);
-    if (!p.target.data || !p.moments) return;
-  }
-  plan.finds_sums = false, plan.finds_target = true;
-  RunWorkers<NormWorker>(pool, plan);
+Plan PlanNorm(const Normalisation& p, const Machine& machine) {
+  Require(p.has_moments || max({p.groups, p.pixels, p.width}) == 1,
+          "it finds its own moments only over all the channels of one pixel");
+  return std::make_unique<PassPlan>(p, machine);
 }
 
 }  // namespace jk

@@ -4,45 +4,43 @@
 // normalisation has one image, whose pixels, or whose depth, take in the batch.
 #pragma once
 
-#include "runtime/workspace.h"
+#include "runtime/kernels.h"
+#include "runtime/sums.h"
 
 namespace jk {
 
 constexpr Index kBatchFloats = 4096;  // that are read at once
 constexpr Index kMaxBatches = 32;     // of a run
+constexpr Index kWantedTasks = 64;
 
-// An image's statistics are summed from parts: its runs, or channels-first its matrices.
-struct NormPlan {
-  const Problem& p;
-  const Microkernels& uk;
-  const NormLayout layout;
-  const Index channels, pitch;
-  Index images, matrices, rows, count;  // In kRows, an image is a whole index of the weight batch.
+// An image's statistics are summed from parts: its runs, or channels-first its matrices. They
+// depend on the shape alone.
+struct NormPlan : Operator {
+  const Normalisation p;
+  const bool channels_first = p.width > 1;
+  const NormLayout layout = channels_first  ? NormLayout::kPlanes
+                            : p.has_moments ? NormLayout::kColumns
+                                            : NormLayout::kRows;
+  const Index channels = p.groups * p.per_group, pitch = RoundUp(channels, uk.lanes);
+  Index images = p.weight_batch * p.batch;  // In kRows, one is a whole index of the weight batch.
+  Index matrices = 1, rows = p.pixels, count = channels;
   Index batch, run, runs, parts, threads, tasks;
 
-  NormPlan(const Problem& p, const Microkernels& uk, const Pool& pool)
-      : p(p),
-        uk(uk),
-        layout(p.channels_first ? NormLayout::kPlanes
-               : p.moments      ? NormLayout::kColumns
-                                : NormLayout::kRows),
-        channels(TargetChannels(p)),
-        pitch(RoundUp(channels, uk.lanes)),
-        images(p.weight_batch * p.batch),
-        matrices(1),
-        rows(TargetPixels(p)),
-        count(channels) {
+  NormPlan(const Normalisation& p, const Machine& machine) : Operator(machine), p(p) {
     if (layout == NormLayout::kRows) images = p.weight_batch, rows = p.batch;
-    if (p.channels_first) count = p.axes[2].target, matrices = rows / count, rows = channels;
+    if (channels_first) count = p.width, matrices = p.pixels, rows = channels;
+    const Index all = rows * matrices * images;
     batch = clamp<Index>(kBatchFloats / count, layout == NormLayout::kColumns ? 8 : 1, 64);
-    run = batch * clamp<Index>(rows * matrices * images / (batch * 16), 1, kMaxBatches);
-    runs = CeilDiv(rows, run), parts = p.channels_first ? matrices : runs;
-    threads = UsefulThreads(pool, kWorkPerFloat * FloatsMoved(p)), tasks = images * matrices * runs;
+    run = batch * clamp<Index>(all / (batch * kWantedTasks), 1, kMaxBatches);
+    runs = CeilDiv(rows, run), parts = channels_first ? matrices : runs;
+    // Finding moments takes as long as moving the floats again.
+    threads = machine.ThreadsFor(kWorkPerFloat * all * count * (p.arrays + 1));
+    tasks = images * matrices * runs;
   }
 
   Index Image(Index task) const { return task / (matrices * runs); }
-  Range Run(Index task) const { return Range{0, rows}.Part(task % runs, run); }
-  Index Part(Index task) const { return p.channels_first ? task / runs : task; }
+  Range RunOf(Index task) const { return Range{0, rows}.Part(task % runs, run); }
+  Index Part(Index task) const { return channels_first ? task / runs : task; }
   // Some rows of a task's matrix.
   Rows Locate(Index task, Range own) const {
     return {(task / runs * rows + own.first) * count, own.size(), count, count};

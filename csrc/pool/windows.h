@@ -3,9 +3,15 @@
 
 #include <vector>
 
-#include "runtime/geometry.h"
+#include "runtime/kernels.h"
 
 namespace jk {
+
+inline double Work(const Pooling& p) {
+  const auto all = [&](Index Axis::*field) { return double(Volume(Along(p.axes, field))); };
+  const double moved = all(&Axis::source) * (1 + p.backward) + all(&Axis::target);
+  return p.images * p.channels * (all(&Axis::target) * all(&Axis::taps) + kWorkPerFloat * moved);
+}
 
 // Calls use(targets) for adjacent targets of a row of y whose windows are cut alike, with `taps`
 // set to the first one's. Rows are counted through the batch. A tap in the padding is -1 or left

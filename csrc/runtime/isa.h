@@ -8,11 +8,13 @@
 
 namespace jk {
 
-// The microkernels that this processor can run, the fastest first.
-const std::vector<const Microkernels*>& AvailableIsas();
+using Isas = std::vector<const Microkernels*>;  // the fastest first
 
-// Those of the named ISA, or of a narrower one if the problem has too few channels to fill its
-// vectors. Null if the processor lacks the ISA.
-const Microkernels* FindMicrokernels(std::string_view isa, const Problem& problem);
+// Those that this processor can run.
+const Isas& AvailableIsas();
+
+// The named one, or a narrower one if so many floats would not fill its vectors. A program that was
+// saved on another processor takes the best that this one has.
+const Microkernels& FindIsa(const Isas&, std::string_view name, Index floats);
 
 }  // namespace jk

@@ -1,27 +1,56 @@
-// The kernels. Each runs a whole pass on arrays that are not empty, or throws bad_alloc.
+// The kernels' planners, and the descriptors of the ops that are not convolutions.
+//
+// No size is zero. A planner refuses what its kernel cannot run.
 #pragma once
 
-#include "runtime/parallel.h"
-#include "ukernels/microkernels.h"
+#include <vector>
+
+#include "runtime/convolution.h"
 
 namespace jk {
 
-using KernelFunction = void (*)(const Problem&, const Microkernels&, const Pool&);
+// The maximum or the sum of each window, channels-last.
+struct Pooling {
+  bool is_max, backward;
+  Index images, channels;
+  Axis axes[3];  // of the forward pass
+};
 
-void RunDwconvNhwc(const Problem&, const Microkernels&, const Pool&);
-void RunDwconvNchw(const Problem&, const Microkernels&, const Pool&);
-void RunDwconvNchwFlat(const Problem&, const Microkernels&, const Pool&);
-void RunFir(const Problem&, const Microkernels&, const Pool&);
-void RunFft(const Problem&, const Microkernels&, const Pool&);
-void RunGemm(const Problem&, const Microkernels&, const Pool&);
-void RunIgemm(const Problem&, const Microkernels&, const Pool&);
-void RunWinograd(const Problem&, const Microkernels&, const Pool&);
-void RunWgrad(const Problem&, const Microkernels&, const Pool&);  // igemm's dw and dbias
-void RunWinogradWgrad(const Problem&, const Microkernels&, const Pool&);
-void RunPool(const Problem&, const Microkernels&, const Pool&);
-void RunPoolBackward(const Problem&, const Microkernels&, const Pool&);
-void RunMoments(const Problem&, const Microkernels&, const Pool&);
-void RunNorm(const Problem&, const Microkernels&, const Pool&);
-void RunBlock(const Block&, const Microkernels&, const Pool&);
+// x is [weight batch, batch, pixels, channels], and if it has a width, [..., channels, width].
+struct Normalisation {
+  bool backward, is_centred;  // or else it divides by the root mean square
+  bool has_moments;           // or else it finds those of each image, which is one pixel
+  Index weight_batch, batch, pixels, groups, per_group, width;
+  float epsilon;
+  int arrays;  // like x, that it reads or writes
+};
+
+using Planner = Plan (*)(const Convolution&, const Machine&);
+
+template <class Kind>
+Plan Make(const Convolution& p, const Machine& machine) {
+  return std::make_unique<Kind>(p, machine);
+}
+
+Plan PlanDwconvNhwc(const Convolution&, const Machine&);
+Plan PlanDwconvNchw(const Convolution&, const Machine&);
+Plan PlanFir(const Convolution&, const Machine&);
+Plan PlanFft(const Convolution&, const Machine&);
+Plan PlanIgemm(const Convolution&, const Machine&);
+Plan PlanWinograd(const Convolution&, const Machine&);
+Plan PlanPool(const Pooling&, const Machine&);
+Plan PlanMoments(const Normalisation&, const Machine&);
+Plan PlanNorm(const Normalisation&, const Machine&);
+// Each layer reads the one before. Only the first has a source, and only the last a target.
+Plan PlanBlock(const std::vector<Convolution>&, bool finds_sums, const Machine&);
+
+// The parts of those.
+Plan PlanWgrad(const Convolution&, const Machine&);
+Plan PlanWinogradWgrad(const Convolution&, const Machine&);
+Plan PlanPoolBackward(const Pooling&, const Machine&);
+// A pass of the packed GEMM: one operator for dw and dbias, and one for the target.
+Plan PlanPacked(const Convolution&, const Machine&, Planner dw, Planner target);
+// For a kernel whose vectors lie along the pixels. `is_as_w` says how its dw is ordered.
+Plan PlanRepaired(const Convolution&, const Machine&, Planner kernel, bool is_as_w);
 
 }  // namespace jk

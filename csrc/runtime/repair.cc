@@ -3,11 +3,10 @@
 // Some kernels fill their vectors by multiplying x with zeros beside dy, which gives a NaN to other
 // taps too. If their dw is not finite, they run again with zeros for those values of x, whose
 // products are then added here, one by one.
-#include "runtime/repair.h"
-
 #include <cmath>
 
 #include "fir/arrays.h"
+#include "runtime/kernels.h"
 
 namespace jk {
 namespace {
@@ -49,34 +48,41 @@ Index SourceOf(const Problem& p, Index tap, Index pixel) {
 
 // `channel` is x's, counted through the weight batch. `pixels` are counted through the batch.
 template <class T>
-void AddProducts(const Problem& p, const Microkernels& uk, Index channel,
+void AddProducts(const Problem& p, const Microkernels& uk, bool is_as_w, Index channel,
                  const std::vector<Index>& pixels) {
-  const auto locate = [&](Index image, Index pixel, Index size, Index own, Index all) {
-    image += channel / TargetChannels(p) * p.batch;
-    return p.channels_first ? (image * all + own) * size + pixel
-                            : (image * size + pixel) * all + own;
-  };
+  const Index first_image = channel / TargetChannels(p) * p.batch;
   const Index own = channel % TargetChannels(p), size = TargetPixels(p), taps = Taps(p);
-  const bool is_as_w = p.kernel == Kernel::kFir || p.kernel == Kernel::kFft;
   for (Index m = 0; m < p.source_per_group; ++m) {
     const Index output = own / p.target_per_group * p.source_per_group + m;
     for (Index tap = 0; tap < taps; ++tap) {
       const Index by_target = (channel * p.source_per_group + m + 1) * taps - 1 - tap;
       T& sum = reinterpret_cast<T*>(p.dw)[is_as_w ? Filter(p, channel, m)[tap] : by_target];
       for (auto n = pixels.begin(); n < pixels.end() && !std::isnan(sum); ++n) {
-        const Index image = *n / size, source = SourceOf(p, tap, *n % size);
+        const Index image = first_image + *n / size, source = SourceOf(p, tap, *n % size);
         if (source < 0) continue;
-        const Index x = locate(image, *n % size, size, own, TargetChannels(p));
-        const Index dy = locate(image, source, SourcePixels(p), output, SourceChannels(p));
+        const Index x = TargetView(p).At(image * size + *n % size, own);
+        const Index dy = SourceView(p).At(image * SourcePixels(p) + source, output);
         sum += Element(uk, p.forward_input, x) * Element(uk, p.source, dy);
       }
     }
   }
 }
 
-}  // namespace
+struct RepairedPlan : Operator {
+  const Convolution shape;
+  const Planner kernel;
+  const bool is_as_w;
+  const Plan plan = kernel(shape, machine);
 
-void RepairDw(const Problem& p, const Microkernels& uk, const Pool& pool, KernelFunction kernel) {
+  RepairedPlan(const Convolution& p, const Machine& machine, Planner kernel, bool is_as_w)
+      : Operator(machine), shape(p), kernel(kernel), is_as_w(is_as_w) {}
+
+  void Run(const Arrays&, const Pool&) const override;
+};
+
+void RepairedPlan::Run(const Arrays& arrays, const Pool& pool) const {
+  plan->Run(arrays, pool);
+  const Problem p(shape, arrays);
   const bool is_wide = p.source.type == Type::kF64;
   bool is_finite = true;
   WithExponent(is_wide ? Type::kF64 : Type::kF32, [&](auto exponent) {
@@ -100,12 +106,19 @@ void RepairDw(const Problem& p, const Microkernels& uk, const Pool& pool, Kernel
       listed[image / p.batch * channels + channel].push_back(image % p.batch * size + pixel);
     }
   });
-  Problem finite = ForDw(p);
+  Arrays finite = arrays;
   finite.forward_input.data = zeroed.data();
-  kernel(finite, uk, pool);
+  kernel(ForDw(p), machine)->Run(finite, pool);
   for (Index channel = 0; channel < p.weight_batch * channels; ++channel) {
-    (is_wide ? AddProducts<double> : AddProducts<float>)(p, uk, channel, listed[channel]);
+    (is_wide ? AddProducts<double> : AddProducts<float>)(p, uk, is_as_w, channel, listed[channel]);
   }
+}
+
+}  // namespace
+
+Plan PlanRepaired(const Convolution& p, const Machine& machine, Planner kernel, bool is_as_w) {
+  if (!p.finds_dw) return kernel(p, machine);
+  return std::make_unique<RepairedPlan>(p, machine, kernel, is_as_w);
 }
 
 }  // namespace jk

@@ -1,14 +1,14 @@
-// A thread's temporary memory.
+// Temporary memory.
 #pragma once
-
-#include <sys/mman.h>
 
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <memory>
 #include <new>
 
 #include "runtime/geometry.h"
+#include "ukernels/microkernels.h"
 
 namespace jk {
 
@@ -28,18 +28,67 @@ class Scratch {
   std::unique_ptr<float, void (*)(void*)> floats_{nullptr, std::free};
 };
 
-// XLA puts a program's temporaries in one block, which the allocator maps afresh on each call.
-// Faulting that in 4 KiB at a time costs more than computing it. The advice covers each huge page
-// that the array touches, since its neighbours in the block share those at its ends.
-inline void AskForHugePages([[maybe_unused]] void* array, [[maybe_unused]] std::uintptr_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::uintptr_t kHuge = 2 << 20;
-  if (!array || bytes < kHuge / 2) return;
-  const auto start = reinterpret_cast<std::uintptr_t>(array);
-  const auto first = start / kHuge * kHuge, end = (start + bytes + kHuge - 1) / kHuge * kHuge;
-  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+// Scratch that is kept from call to call, so that it is neither faulted in again nor in another
+// core's cache.
+class Reusable {
+ public:
+  // Earlier contents last only if the count is the same.
+  template <class T = float>
+  T* Get(Index count) {
+    const Index floats = CeilDiv(count * sizeof(T), sizeof(float));
+#ifdef __SANITIZE_ADDRESS__
+    const bool fits = floats == floats_;
+#else
+    const bool fits = floats <= floats_ && floats_ <= max<Index>(8 * floats, kSpareFloats);
 #endif
-}
+    if (!fits) scratch_ = Scratch(floats), floats_ = floats;
+    return reinterpret_cast<T*>(+scratch_);
+  }
+
+  void Trim() { Get(floats_ > kSpareFloats ? 0 : floats_); }
+
+ private:
+  static constexpr Index kSpareFloats = 2 << 20;  // More than this is not kept for a small need.
+  Scratch scratch_{0};
+  Index floats_ = 0;
+};
+
+using Arena = std::deque<Reusable>;
+
+// Hands out a thread's scratch to its worker.
+class Workspace {
+ public:
+  explicit Workspace(Arena& arena) : arena_(&arena) {}
+
+  Reusable& Next() {
+    return used_++ < arena_->size() ? (*arena_)[used_ - 1] : arena_->emplace_back();
+  }
+
+ private:
+  Arena* arena_;
+  std::size_t used_ = 0;
+};
+
+// Scratch that all the tasks of a run may use. It is a local of the calling thread, which keeps it.
+template <class T = float>
+class SharedScratch {
+ public:
+  explicit SharedScratch(Index count)
+      : own_(depth_ < arena_.size() ? arena_[depth_] : arena_.emplace_back()),
+        data_(own_.Get<T>(count)) {
+    ++depth_;
+  }
+  SharedScratch(const SharedScratch&) = delete;
+  ~SharedScratch() { own_.Trim(), --depth_; }
+
+  operator T*() const { return data_; }
+
+ private:
+  static inline thread_local Arena arena_;
+  static inline thread_local std::size_t depth_ = 0;
+  Reusable& own_;
+  T* const data_;
+};
 
 inline void Zero(float* floats, Index count) { std::memset(floats, 0, count * sizeof(float)); }
 

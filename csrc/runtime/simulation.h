@@ -1,24 +1,19 @@
 // Many threads on one core, for the benchmarks.
 //
 // A kernel plans for `threads`. Its tasks run one after another, and each is charged to the worker
-// that would have claimed it: the one whose clock is earliest. A helper starts one wake-up late.
-// Nothing is charged for sharing memory, and the workers share one core's cache.
+// that would have claimed it: the one whose clock is earliest. A helper starts one wake-up late,
+// unless it would still be lingering after its last loop. Nothing is charged for sharing memory,
+// and the workers share one core's cache.
 #pragma once
 
-#include <algorithm>
-#include <chrono>
-#include <functional>
 #include <vector>
 
-#include "runtime/problem.h"
+#include "runtime/pool.h"
 
 namespace jk {
 
-inline double Now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
-struct Simulation {
+class Simulation {
+ public:
   // In seconds: of whole calls, of the tasks in their parallel loops, and what those loops would
   // take.
   struct Totals {
@@ -29,25 +24,52 @@ struct Simulation {
   double wake_seconds = 0;
   Totals totals = {};
 
-  // As ParallelFor: a worker takes its own share of the tasks, and then its neighbours'.
-  void Loop(Index workers, Index tasks, const std::function<void(Index, Index)>& run) {
-    std::vector<double> clocks(workers, wake_seconds);
-    std::vector<Index> next(workers);
-    for (Index owner = 0; owner < workers; ++owner) next[owner] = tasks * owner / workers;
-    clocks[0] = 0;
+  // Starts afresh, and returns the totals until now.
+  Totals Restart(Index count, double wake) {
+    threads = count, wake_seconds = wake, helpers_.resize(count);
+    for (Helper& helper : helpers_) helper.leaves = 0;
+    return std::exchange(totals, {});
+  }
+
+  // As Pool::Loop: a worker takes its own share of the tasks, and then its neighbours'.
+  void Loop(Index count, Index tasks, const MakeWorker& make) {
+    const double start = Now(), simulated = start - totals.in_tasks + totals.in_loops;
+    std::vector<double> clocks(count);
+    std::vector<Range> shares(count);
+    std::vector<std::unique_ptr<Worker>> workers(count);
+    for (Index i = 0; i < count; ++i) {
+      const bool is_awake = simulated < helpers_[i].leaves;
+      clocks[i] = i == 0 ? 0 : is_awake ? kHandSeconds : wake_seconds;
+      if (!is_awake) helpers_[i].tenure_ends = simulated + clocks[i] + kTenureSeconds;
+      shares[i] = Range{0, tasks}.Share(i, count);
+    }
     double end = 0;
     for (Index done = 0; done < tasks; ++done) {
-      const Index worker = std::min_element(clocks.begin(), clocks.end()) - clocks.begin();
-      Index owner = worker;
-      while (next[owner] == tasks * (owner + 1) / workers) owner = (owner + 1) % workers;
-      const double start = Now();
-      run(next[owner]++, worker);
-      const double seconds = Now() - start;
-      totals.in_tasks += seconds;
-      end = std::max(end, clocks[worker] += seconds);
+      const Index i = std::min_element(clocks.begin(), clocks.end()) - clocks.begin();
+      Index owner = i;
+      while (shares[owner].size() == 0) owner = (owner + 1) % count;
+      const double before = Now();
+      Workspace workspace(helpers_[i].arena);
+      if (!workers[i]) workers[i] = make(workspace);
+      workers[i]->Run(shares[owner].first++);
+      end = max(end, clocks[i] += Now() - before);
     }
-    totals.in_loops += end;
+    for (Index i = 0; i < count; ++i) {
+      const double idle = simulated + clocks[i];
+      helpers_[i].leaves = idle < helpers_[i].tenure_ends ? idle + kLingerSeconds : 0;
+    }
+    workers.clear();
+    totals.in_tasks += Now() - start, totals.in_loops += end;
   }
+
+ private:
+  static constexpr double kHandSeconds = 2e-6;  // a dozen cache lines that move between cores
+
+  struct Helper {
+    Arena arena;
+    double leaves = 0, tenure_ends = 0;
+  };
+  std::deque<Helper> helpers_;
 };
 
 }  // namespace jk

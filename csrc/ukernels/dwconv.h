@@ -196,11 +196,7 @@ __attribute__((noinline)) void DwconvTile(const DwconvArgs& s) {
                            Choosing<Segments>(groups, line),
                            [&](Vec value, int t, int k) JK_LAMBDA { sums[t] += value * w[k]; });
     });
-    JK_UNROLL for (Vec& sum : sums) sum += taps[s.bias];
-    ForEachAffine(s.affine, [&](Index i, auto apply) JK_LAMBDA {
-      const Vec* const pair = taps + s.bias + 1 + 2 * i;
-      JK_UNROLL for (Vec& sum : sums) sum = apply(sum, pair[0], pair[1]);
-    });
+    ApplySteps(s.steps, c * s.channel_step, sums);
     const Index at = s.target_at + row.target + c;
     if (!plain || (lanes < kLanes && !kHasMasks)) {
       Vec spilled[kTile];

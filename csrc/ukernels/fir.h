@@ -66,13 +66,9 @@ void FirConvolve(const FirArgs<T>& p) {
           }
         });
       }
-      if (p.bias) {
-        JK_UNROLL for (V& sum : sums) sum += T(p.bias[c]);
-      }
-      ForEachAffine(p.affine, [&](Index i, auto apply) JK_LAMBDA {
-        const Index pair = i * p.affine.step + c;
-        const T scale = p.affine.scale[pair], shift = p.affine.shift[pair];
-        JK_UNROLL for (V& sum : sums) sum = apply(sum, scale, shift);
+      ApplySteps(p.steps, [&](auto use) JK_LAMBDA {
+        JK_UNROLL for (V& sum : sums)
+            use(sum, [&](const float* row) JK_LAMBDA { return T(row[c]); });
       });
       ForEachStep<kFirTile>(target, step, [&](int t, T* at) JK_LAMBDA { Store(at, sums[t]); });
     }

@@ -8,7 +8,7 @@
 
 namespace jk::JK_ISA {
 
-constexpr int kPanelVectors = JK_REGISTERS / 8, kTileRows = 6;
+constexpr int kPanelVectors = JK_REGISTERS / 8;
 constexpr Index kPanel = kPanelVectors * kLanes;
 
 JK_INLINE bool IsPadding(const float* const* rows, int count) {
@@ -72,17 +72,10 @@ JK_INLINE void IgemmTile(const IgemmArgs& p, Index row, Index column, const floa
   if (p.accumulates) {
     for_each_sum(p.c, [](const float* c, Vec& sum) JK_LAMBDA { sum += Load(c); });
   }
-  if (p.bias) {
+  ApplySteps(p.steps, [&](auto use) JK_LAMBDA {
     JK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Vec bias = Load(p.bias + column + v * kLanes);
-      JK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] += bias;
-    }
-  }
-  ForEachAffine(p.affine, [&](Index i, auto apply) JK_LAMBDA {
-    JK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Index pair = i * p.affine.step + column + v * kLanes;
-      const Vec scale = Load(p.affine.scale + pair), shift = Load(p.affine.shift + pair);
-      JK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] = apply(sums[r][v], scale, shift);
+      const auto load = [&](const float* row) JK_LAMBDA { return Load(row + column + v * kLanes); };
+      JK_UNROLL for (int r = 0; r < kRows; ++r) use(sums[r][v], load);
     }
   });
   if (p.residual) {

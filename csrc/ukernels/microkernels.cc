@@ -1,9 +1,7 @@
 // One instruction set's microkernels. This is the only file that is compiled more than once.
 #include "ukernels/dwconv.h"
-#include "ukernels/dwconv_flat.h"
 #include "ukernels/fft.h"
 #include "ukernels/fir.h"
-#include "ukernels/gemm.h"
 #include "ukernels/guard.h"
 #include "ukernels/moments.h"
 #include "ukernels/norm.h"
@@ -40,9 +38,6 @@ extern const Microkernels kMicrokernels = {JK_QUOTE(JK_ISA),
                                            SplatEach,
                                            Dwconv,
                                            DwconvWgrad,
-                                           DwconvFlat,
-                                           DwconvFlatWgrad,
-                                           Gemm,
                                            Igemm,
                                            Wgrad,
                                            Pack,

@@ -1,17 +1,18 @@
 // The interface of the microkernels, which are compiled once for each ISA. Plain data, as
-// problem.h.
+// arrays.h.
 //
 // Everything else is compiled once: it cuts a problem into blocks and describes them to these. The
 // descriptions go by reference: copying one that was just written waits for every earlier store.
 #pragma once
 
-#include "runtime/problem.h"
+#include "runtime/arrays.h"
 
 namespace jk {
 
 constexpr int kMaxLanes = 16;
 constexpr int kLineBytes = 64;
 constexpr int kSegmentTaps = 7;
+constexpr Index kTileRows = 6;  // of the packed GEMM
 
 // Rows of `count` elements. In an array they start at `at` and lie `step` apart.
 struct Rows {
@@ -75,35 +76,12 @@ struct DwconvArgs {
       group;  // if over 1, each lane reads the line's channel in its group of so many lanes
   const float* taps;
   float* sums;
-  Index bias;     // where it is among the taps
-  Affine affine;  // Its pairs of a scale and a shift follow the bias.
-  Index slots;    // from one vector's taps or sums to the next one's
+  ChannelSteps steps;
+  Index channel_step;  // 1, or 0 if the steps have the same vector for every position
+  Index slots;         // from one vector's taps or sums to the next one's
   const Output* target;
   const Input* forward_input;
   Prefetch* prefetch;
-};
-
-// Part of a GEMM's summed axis, which starts at this offset in a.
-struct KSlice {
-  Index at, depth;
-};
-
-// c = affine(a b + bias), or c += a b, where c is `c.rows` by `c.count`. If c is narrower
-// than a vector, b's rows are padded to one.
-struct GemmArgs {
-  const float* a;
-  Index a_row, a_column, depth;
-  const float* b;
-  Index b_row;
-  Output target;
-  Rows c;
-  const float* bias = nullptr;
-  Affine affine;
-  bool rows_are_channels = false, accumulates = false;
-  Prefetch* prefetch = nullptr;
-  // With these, a is a view of overlapping windows, and `a_row` and `depth` are unused.
-  const Index* a_rows = nullptr;
-  const KSlice *k_slices = nullptr, *k_slices_end = nullptr;
 };
 
 // Weights that a later call needs, and that this one fetches as it goes: runs of rows that are each
@@ -113,7 +91,7 @@ struct Lookahead {
   Index runs = 0, run_step, rows, step, done = 0;
 };
 
-// c = clamp(affine(a b + bias) + residual), where the columns are whole vectors. If it
+// c = clamp(steps(a b) + residual), where the columns are whole vectors. If it
 // `accumulates`, c is added to a b. A row of a is in segments, and the table `a` points to
 // each. b is in panels, [panel][segment][depth][Microkernels::panel].
 struct IgemmArgs {
@@ -124,8 +102,7 @@ struct IgemmArgs {
   float* c = nullptr;
   Index c_row = 0, rows = 0, columns = 0;
   bool accumulates = false;
-  const float* bias = nullptr;
-  Affine affine;
+  ChannelSteps steps;
   const float* residual = nullptr;  // laid out as c
   Clamp clamp;
   Lookahead* lookahead = nullptr;
@@ -188,8 +165,7 @@ struct WinogradOutputArgs {
   Index plane_step, columns;
   float* to;
   Index row_step, pixel_step, height, width;
-  const float* bias;
-  Affine affine;
+  ChannelSteps steps;
   const float* residual;
   Clamp clamp;
 };
@@ -238,27 +214,6 @@ struct NormArgs {
   void *to, *dz;            // y or dx; and where either backward pass stores dz, if anywhere
 };
 
-// Several planes of a convolution with no stride, whose rows have 3, 5 or 7 centred taps,
-// undilated. Source and target then have one width, so a plane is one flat array. Offsets count
-// floats.
-struct FlatArgs {
-  const float* source;  // with a vector's margin after each plane
-  Index source_step;    // from one group's planes to the next one's
-  Index planes, pixels, width;
-  Index first_in_group, per_group;  // the first plane's index in its group, and the group's size
-  const std::int32_t* columns;      // of each pixel
-  const Line *lines, *lines_end;
-  Index taps, tap_step, slots;
-  const float *weights, *bias;
-  Affine affine;
-  float* target;
-  const float* forward_input;  // with a vector's margin of zeros on each side of a plane
-  Index target_step, input_step;
-  Clamp clamp;
-  float* sums;  // a vector for each weight
-  Prefetch* prefetch;
-};
-
 // A fir tile is kFirTile vectors, `step` apart. In a segment, tap j of vector i reads vector i + j.
 constexpr Index kFirTile = 8;
 constexpr int kFirTaps = 6;
@@ -281,13 +236,12 @@ struct FirArgs {
   double* sums;
   Index source_taps, target_taps;  // from one's weights or sums to the next one's
   bool accumulates;                // whether the sums start from the target
-  const float* bias;
-  Affine affine;
+  ChannelSteps steps;
 };
 
 template <class T>
 struct FirKernels {
-  void (*convolve)(const FirArgs<T>&);   // target = affine(bias + source * weights)
+  void (*convolve)(const FirArgs<T>&);   // target = steps(source * weights)
   void (*correlate)(const FirArgs<T>&);  // sums += source * x
   // Between so many cells of so many elements, and one plane for each element. The cells are whole
   // vectors, and a vector past their end may be touched.
@@ -343,11 +297,8 @@ struct Microkernels {
   void (*pick)(const Pick&);
   void (*splat)(const float* from, Index count, float* to);
 
-  void (*dwconv)(const DwconvArgs&);        // target = affine(bias + source * taps)
+  void (*dwconv)(const DwconvArgs&);        // target = steps(source * taps)
   void (*dwconv_wgrad)(const DwconvArgs&);  // sums += source * forward input
-  void (*dwconv_flat)(const FlatArgs&);
-  void (*dwconv_flat_wgrad)(const FlatArgs&);
-  void (*gemm)(const GemmArgs&);
 
   void (*igemm)(const IgemmArgs&);
   void (*wgrad)(const WgradArgs&);
@@ -387,9 +338,9 @@ struct Microkernels {
                       float* squares);
   void (*column_moments)(const Input& from, const Rows& rows, bool is_centred, float* means,
                          float* squares);
-  // From [part][means, squares][pitch]. Each part but the last is of `size` numbers, of `all`.
-  void (*merge_moments)(const float* from, Index parts, Index pitch, Index size, Index all,
-                        float* to);
+  // Some columns of [part][means, squares][step], to the same of [means, squares][step]. Each
+  // part but the last is of `size` numbers, of `all`.
+  void (*merge_moments)(const float* from, const Rows& parts, Index size, Index all, float* to);
   void (*normalise)(const NormArgs&);
   void (*norm_sums)(const NormArgs&);  // In kRows, it also sets the offsets and the slopes.
   void (*norm_dx)(const NormArgs&);    // dx = (dz * scale - offset - u * slope) * factor

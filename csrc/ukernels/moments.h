@@ -65,9 +65,10 @@ void ColumnMoments(const Input& x, const Rows& r, bool is_centred, float* means,
   });
 }
 
-void MergeMoments(const float* from, Index parts, Index pitch, Index size, Index all, float* to) {
+void MergeMoments(const float* from, const Rows& r, Index size, Index all, float* to) {
+  const Index parts = r.rows, pitch = r.step;
   const auto count = [&](Index i) JK_LAMBDA { return float(Min(size, all - i * size)); };
-  for (Index c = 0; c < pitch; c += kLanes) {
+  for (Index c = r.at; c < r.at + r.count; c += kLanes) {
     const auto mean_of = [&](Index i) JK_LAMBDA { return Load(from + 2 * i * pitch + c); };
     Vec distance{}, squares{};
     const Vec origin = mean_of(0) * 0.0f == 0.0f ? mean_of(0) : Vec{};  // An infinity would cancel.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ukernels/activations.h"
+#include "ukernels/steps.h"
 #include "ukernels/storage.h"
 
 namespace jk::JK_ISA {
@@ -13,16 +14,13 @@ JK_INLINE bool IsPlain(const Output& o) {
   return o.type == Type::kF32 && o.activation.does_nothing && !o.residual && !o.derivative;
 }
 
-// Calls use(pair, apply) for each pair of an Affine, where apply(z, scale, shift) is its formula.
-template <class Use>
-JK_INLINE void ForEachAffine(const Affine& affine, Use use) {
-  for (Index i = 0; i < affine.count; ++i) {
-    if (__builtin_expect(affine.divides && affine.divides[i], 0)) {
-      use(i, [](auto z, auto scale, auto shift) JK_LAMBDA { return z / scale + shift; });
-    } else {
-      use(i, [](auto z, auto scale, auto shift) JK_LAMBDA { return z * scale + shift; });
-    }
-  }
+// For sums that are all of the vector of channels from `first`.
+template <int kCount>
+JK_INLINE void ApplySteps(const ChannelSteps& steps, Index first, Vec (&sums)[kCount]) {
+  ApplySteps(steps, [&](auto use) JK_LAMBDA {
+    JK_UNROLL for (Vec& sum : sums)
+        use(sum, [&](const float* row) JK_LAMBDA { return Load(row + first); });
+  });
 }
 
 // Calls use(column, lanes) for each vector of a row.

@@ -112,7 +112,6 @@ int WinogradOutput(const WinogradOutputArgs& p) {
                     [&](int j, Vec value) JK_LAMBDA { half[i][j] = value; });
     }
     InMemory(half);
-    const Vec bias = p.bias ? Load(p.bias + c) : Vec{};
     Vec largest = {}, least = Splat(__FLT_MAX__);
     for (Index j = 0; j < p.width; ++j) {
       Vec y[4];
@@ -124,12 +123,7 @@ int WinogradOutput(const WinogradOutputArgs& p) {
         if (i >= p.height) break;
         largest = AtLeast(largest, Magnitude(y[i])), least = AtMost(least, Magnitude(y[i]));
       }
-      JK_UNROLL for (Vec& value : y) value += bias;
-      ForEachAffine(p.affine, [&](Index n, auto apply) JK_LAMBDA {
-        const Index pair = n * p.affine.step + c;
-        const Vec scale = Load(p.affine.scale + pair), shift = Load(p.affine.shift + pair);
-        JK_UNROLL for (Vec& value : y) value = apply(value, scale, shift);
-      });
+      ApplySteps(p.steps, c, y);
       Index at = j * pixel_step + c;
       JK_UNROLL for (int i = 0; i < 4; ++i, at += p.row_step) {
         if (i >= p.height) break;

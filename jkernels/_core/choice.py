@@ -104,8 +104,11 @@ def _tuned(problem: Problem, tuning: Tuning) -> Candidate | None:
         return None
     for entry in tuning._of_layer(device_name(problem), own.layer):
         if entry.step == own.step:
+            wanted = entry.choice.casefold()
             for candidate in tunable(problem):
-                if str(candidate).casefold() == entry.choice.casefold():
+                name = candidate.backend
+                retired = (f"{name}: {kernel}" for kernel in BACKENDS[name].retired)
+                if str(candidate).casefold() == wanted or wanted.partition(",")[0] in retired:
                     return candidate._replace(is_tuned=True)
             tuning._warn(f"{entry.choice!r} is no candidate for {entry.layer}")
     return None

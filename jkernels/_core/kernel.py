@@ -95,6 +95,8 @@ class Backend(NamedTuple):
     variant: Callable[[], str] = str  # what else tells its devices apart, besides their kind
     # Whether `accelerate` also gives it Dense layers, normalisation and pooling, and picks layouts.
     takes_networks: bool = False
+    # Kernels that only stored tunings name. The first candidate of the backend takes their place.
+    retired: tuple[str, ...] = ()
 
 
 BACKENDS: dict[str, Backend] = {}  # _backends/ fills it, so the core imports none of them.

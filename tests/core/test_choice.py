@@ -8,7 +8,6 @@ from jax import lax
 import jkernels as jk
 from jkernels._backends.cpu.dwconv import NCHW, NHWC
 from jkernels._backends.cpu.fir import FFT, FIR
-from jkernels._backends.cpu.gemm import GEMM
 from jkernels._backends.cpu.igemm import IGEMM
 from jkernels._core import choice
 from jkernels._rewrite.explain import entries
@@ -40,7 +39,7 @@ def calls_the_library(f, *args):
         (Case((8, 28, 28, 32), (5, 5), dtype="float64"), FIR),
         (Case((1, 2**18, 1), (4097,)), FFT),
         (DENSE.but(shape=(4, 28, 28, 256), multiplier=512, stride=2), IGEMM),
-        (DENSE.but(shape=(8, 56, 56, 24), kernel=(1, 1), layout="channels_first"), GEMM),
+        (DENSE.but(shape=(8, 56, 56, 24), kernel=(1, 1), layout="channels_first"), IGEMM),
     ],
     ids=lambda value: getattr(value, "name", str(value)),
 )
@@ -52,7 +51,7 @@ def test_the_first_candidate_is_explained_and_lowered(case, kernel):
         assert entry.candidate == first
         assert first.configuration.kernel is kernel
         assert str(first.configuration) in jk.explain(f, *args)
-        assert f'kernel = "{kernel.name}"' in jax.jit(f).lower(*args).as_text()
+        assert f'layers = "{kernel.name} ' in jax.jit(f).lower(*args).as_text()
 
 
 @pytest.mark.parametrize(

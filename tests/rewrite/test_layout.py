@@ -238,7 +238,7 @@ def test_a_tuning_of_channels_first_layers_keeps_its_choices(monkeypatch):
 
     ((problem, _),) = passes(conv, X, P["w"])
     problem = problem.replace(op=problem.op.replace(channels_first=True, weights_first=False))
-    chosen = next(c for c in choice.tunable(problem) if c.configuration.kernel.name == "gemm")
+    chosen = next(c for c in choice.tunable(problem) if c.configuration.kernel.name == "fir")
     entry = Entry(choice.device_name(problem), *choice.signature(problem), "", 0, str(chosen), 0)
     assert is_all_last(jk.accelerate(f), P, X)
     *_, last = entries(jk.accelerate(f, tuning=jk.Tuning([entry])), P, X)

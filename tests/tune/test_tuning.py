@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import re
 from pathlib import Path
 
 import jax
@@ -37,7 +38,7 @@ def test_it_reaches_both_passes(fn, is_grad_inside):
 
     fast = step(tuning=forcing("cpu: fir", step(), P, X))
     assert set(kernels(fast, P, X)) == {"fir"}
-    assert 'kernel = "dwconv' not in jax.jit(fast).lower(P, X).as_text()
+    assert set(re.findall(r'layers = "(\w+)', jax.jit(fast).lower(P, X).as_text())) == {"fir"}
     assert_trees_close(jax.jit(fast)(P, X), jax.grad(fn)(P, X))
     assert "fir" not in kernels(step(), P, X)
 
@@ -115,7 +116,9 @@ def test_a_file_of_version_1_still_applies(monkeypatch):
     monkeypatch.setattr(choice, "device_name", lambda _: "cpu avx512")
     fast = jk.accelerate(sample_program, tuning=tuning)
     names = {str(entry.candidate) for entry in explain.entries(fast, P, X)}
-    assert names == {entry.choice for entry in tuning._entries}
+    chosen = {entry.choice for entry in tuning._entries}
+    (in_place_of_gemm,) = names - chosen
+    assert chosen - names == {"cpu: gemm, portable"} and in_place_of_gemm.startswith("cpu: ")
     assert_trees_close(jax.jit(fast)(P, X), sample_program(P, X))
 
 

@@ -37,4 +37,5 @@ BACKEND = Backend(
     },
     lambda: next(iter(library.load().isas), ""),
     takes_networks=True,
+    retired=("gemm", "dwconv_nchw_flat"),
 )

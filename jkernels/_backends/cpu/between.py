@@ -3,14 +3,10 @@
 import math
 from typing import Any
 
-from jkernels._backends.cpu.native import (
-    Geometry,
-    LayerKernel,
-    LibraryKernel,
-    Request,
-    result_types,
-)
-from jkernels._core import Arrays, Axis, Configuration, Epilogue
+from jkernels._backends.cpu import words
+from jkernels._backends.cpu.native import LayerKernel, LibraryKernel, Request, result_types
+from jkernels._backends.cpu.words import Words
+from jkernels._core import Arrays, Configuration, Epilogue
 from jkernels._core.op import Problem
 
 MIN_ELEMENTS = 2**12  # Below this, XLA gains more by fusing the neighbours.
@@ -28,8 +24,9 @@ class Pool(Between):
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def geometry(self, problem: Problem[Any]) -> Geometry:
-        return Geometry(problem.op.axes)
+    def descriptor(self, problem: Problem[Any]) -> Words:
+        sizes = {"images": problem.weight_batch * problem.batch, "channels": problem.groups}
+        return sizes | words.of_axes(problem.op.axes)
 
     def unsupported(self, problem: Problem[Any]) -> str | None:
         if problem.op.channels_first:
@@ -43,10 +40,11 @@ class Pool(Between):
 class Moments(Between):
     name = "moments"
 
-    def geometry(self, problem: Problem[Any]) -> Geometry:
+    def descriptor(self, problem: Problem[Any]) -> Words:
         op = problem.op
-        axes = [Axis(op.pixels, 1), *[Axis(op.width, 1)] * (op.width > 1)]
-        return Geometry(axes, op.per_group, op.per_group, op.width > 1, is_centred=op.is_centred)
+        sizes = {name: getattr(problem, name) for name in ("weight_batch", "batch", "groups")}
+        sizes |= {name: getattr(op, name) for name in ("pixels", "per_group", "width")}
+        return sizes | {"uncentred": not op.is_centred}
 
 
 class Norm(Moments):
@@ -55,8 +53,8 @@ class Norm(Moments):
     def fused_steps(self, epilogue: Epilogue) -> int:
         return epilogue.matching_one_affine()
 
-    def geometry(self, problem: Problem[Any]) -> Geometry:
-        return super().geometry(problem)._replace(epsilon=problem.op.epsilon)
+    def descriptor(self, problem: Problem[Any]) -> Words:
+        return super().descriptor(problem) | {"epsilon": words.bits(problem.op.epsilon)}
 
     def request(
         self, problem: Problem[Any], configuration: Configuration, arrays: Arrays
@@ -88,8 +86,7 @@ class Backward(LibraryKernel):
         operands = self.forward.buffers(own, {"dy": arrays["dy"]} | arrays)
         if self.forward is SUM_POOL:
             del operands["x"]
-        attributes = self.forward.attributes(own, configuration.isa, [*operands, *types])
-        request = Request("jkernels_backward", operands, types, attributes)
+        request = Request(operands, types, [self.forward.layer(own)])
         # After a nonlinearity, dy is seldom read by anything else.
         spends_dy = self.forward is NORM and own.op.epilogue.nonlinearity and like
         return _in_place(request, own.op.made_in) if spends_dy else request

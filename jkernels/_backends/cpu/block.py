@@ -78,15 +78,11 @@ class Block(LibraryKernel):
             layers[index], own = _kernel(layer).readable(layer, configuration, own)
             own = _kernel(layer).buffers(layers[index], own)
             operands |= {f"{index}.{name}": array for name, array in own.items()}
-        types = result_types(problem)
-        names = [*operands, *(f"{len(layers) - 1}.{name}" for name in types)]
-        attributes = {
-            f"layer{i}": _kernel(layer).attributes(layer, configuration.isa, names * (i == 0))
-            for i, layer in enumerate(layers)
-        }
-        for index in range(len(layers) - 1) if problem.op.casts else ():
-            attributes[f"layer{index}"]["epilogue"]["activation"] += f" {problem.dtype.name}"
-        return Request("jkernels_block", operands, types, attributes)
+        types = {f"{len(layers) - 1}.{name}": own for name, own in result_types(problem).items()}
+        described = [_kernel(layer).layer(layer) for layer in layers]
+        for _, words in described[:-1] if problem.op.casts else ():
+            words["cast_after"] = problem.dtype.name
+        return Request(operands, types, described)
 
 
 BLOCK = Block()

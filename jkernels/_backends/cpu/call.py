@@ -23,17 +23,18 @@ def call(
     handler: str,
     operands: Arrays,
     types: Mapping[str, tuple],
-    attributes: dict,
+    layers: str,
     in_place: bool = False,
 ) -> Arrays:
-    """`types` are the results' shapes and dtypes. An attribute may be a dictionary.
+    """`types` are the results' shapes and dtypes.
 
     If it is `in_place`, the first result takes the first operand's buffer.
     """
     parameters = {
         "handler": handler,
         "types": tuple(types.values()),
-        "attributes": _frozen(attributes),
+        "layers": layers,
+        "has_parts": False,
         "in_place": in_place,
         "is_partitioned": False,
     }
@@ -62,16 +63,10 @@ def _in_parts(primitive: Primitive, axis: Any, arrays: Any, dims: Any, **paramet
     ]
     changes = {
         "types": tuple(((axis.size, *shape), dtype) for shape, dtype in parameters["types"]),
-        "attributes": _with_parts(parameters["attributes"]),
+        "has_parts": True,
         "is_partitioned": is_fixed,
     }
     return primitive.bind(*arrays, **parameters | changes), [0] * len(parameters["types"])
-
-
-def _with_parts(value: Any) -> Any:
-    if not isinstance(value, tuple):
-        return value
-    return tuple((key, key == "has_parts" or _with_parts(own)) for key, own in value)
 
 
 def _lower(
@@ -79,16 +74,16 @@ def _lower(
     *operands: Any,
     handler: str,
     types: Any,
-    attributes: tuple,
     in_place: bool,
     is_partitioned: bool,
+    **attributes: Any,
 ) -> Any:
     rule = jax.ffi.ffi_lowering(
         library.target(handler, is_partitioned),
         operand_output_aliases={0: 0} if in_place else {},
         extra_attributes=_partitioning(ctx.avals_in, ctx.avals_out) if is_partitioned else None,
     )
-    return rule(ctx, *operands, **_thawed(attributes))
+    return rule(ctx, *operands, **attributes)
 
 
 def _partitioning(operands: Any, results: Any) -> dict[str, Any]:
@@ -108,11 +103,3 @@ def _partitioning(operands: Any, results: Any) -> dict[str, Any]:
         "mhlo.frontend_attributes": ir.DictAttr.get({"num_batch_dims": ir.StringAttr.get("1")}),
         "sdy.sharding_rule": ir.Attribute.parse(rule),
     }
-
-
-def _frozen(value: Any) -> Any:
-    return tuple((k, _frozen(v)) for k, v in value.items()) if isinstance(value, dict) else value
-
-
-def _thawed(value: Any) -> Any:
-    return {k: _thawed(v) for k, v in value} if isinstance(value, tuple) else value

@@ -6,13 +6,12 @@ import math
 from jkernels._backends.convolution import Problem
 from jkernels._backends.cpu import work
 from jkernels._backends.cpu.convolution import ConvolutionKernel
-from jkernels._backends.cpu.dwconv import NCHW, NCHW_FLAT, NHWC
+from jkernels._backends.cpu.dwconv import NCHW, NHWC
 from jkernels._backends.cpu.fir import FFT, FIR
-from jkernels._backends.cpu.gemm import GEMM
 from jkernels._backends.cpu.igemm import IGEMM, IGEMM_LAST, WINOGRAD
 
 # If none can run a problem, the user is given the first one's reason.
-KERNELS = (FIR, FFT, NHWC, NCHW, NCHW_FLAT, IGEMM, IGEMM_LAST, WINOGRAD, GEMM)
+KERNELS = (FIR, FFT, NHWC, NCHW, IGEMM, IGEMM_LAST, WINOGRAD)
 
 PREPARED_GAIN = 1.15  # The layer may yet join a block, which needs its weights packed too.
 

@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 from jkernels._backends.convolution import Problem
-from jkernels._backends.cpu import cost
-from jkernels._backends.cpu.native import Geometry, LayerKernel
+from jkernels._backends.cpu import cost, words
+from jkernels._backends.cpu.native import LayerKernel
+from jkernels._backends.cpu.words import Words
 from jkernels._core import Arrays, Configuration
 
 XLA_MARGIN = 1.2  # A kernel also fuses the epilogue, which the cost model leaves out.
@@ -20,9 +21,11 @@ def is_nchw(problem: Problem) -> bool:
 class ConvolutionKernel(LayerKernel):
     packs = False  # whether it packs its weights, and so takes them in either order
 
-    def geometry(self, problem: Problem) -> Geometry:
+    def descriptor(self, problem: Problem) -> Words:
         op = problem.op
-        return Geometry(op.axes, op.in_per_group, op.out_per_group, is_nchw(problem))
+        own = {name: getattr(problem, name) for name in ("weight_batch", "batch", "groups")}
+        own |= {"inputs": op.in_per_group, "outputs": op.out_per_group}
+        return own | {"channels_first": is_nchw(problem)} | words.of_axes(op.axes)
 
     def view(self, problem: Problem) -> Problem:
         return problem.replace(op=problem.op.simplified(problem.groups))

@@ -6,7 +6,6 @@ from jkernels._backends.convolution import Problem
 from jkernels._backends.cpu.convolution import ConvolutionKernel, is_nchw
 
 MAX_NCHW_STRIDE = 8
-MAX_FLAT_WIDTH = 2048  # Its blocks are whole rows.
 
 
 class Dwconv(ConvolutionKernel):
@@ -41,17 +40,4 @@ class Nchw(Dwconv):
         return super().unsupported(problem)
 
 
-class NchwFlat(Nchw):
-    name = "dwconv_nchw_flat"
-
-    def unsupported(self, problem: Problem) -> str | None:
-        *_, row = axes = problem.op.axes
-        is_centred = (
-            row.taps in (3, 5, 7) and row.low == row.high == row.extent // 2 == row.taps // 2
-        )
-        if not is_centred or row.size > MAX_FLAT_WIDTH or any(a.stride > 1 for a in axes):
-            return f"it takes rows of up to {MAX_FLAT_WIDTH}, 3, 5 or 7 centred taps, and no stride"
-        return super().unsupported(problem)
-
-
-NHWC, NCHW, NCHW_FLAT = Nhwc(), Nchw(), NchwFlat()
+NHWC, NCHW = Nhwc(), Nchw()

@@ -9,8 +9,12 @@ from jax import lax
 from jkernels._backends.convolution import Problem
 from jkernels._backends.cpu import cost, library
 from jkernels._backends.cpu.convolution import ConvolutionKernel
-from jkernels._backends.cpu.native import Geometry
+from jkernels._backends.cpu.words import Words
 from jkernels._core import Arrays, Configuration
+
+
+def _mirrors(problem: Problem) -> bool:
+    return problem.op.is_backward and not problem.op.has_mirrored_weights
 
 
 class Igemm(ConvolutionKernel):
@@ -31,17 +35,14 @@ class Igemm(ConvolutionKernel):
     def takes_stored_weights(self, problem: Problem, configuration: Configuration) -> bool:
         return problem.op.panel in (0, self.panel(problem, configuration))
 
-    def geometry(self, problem: Problem) -> Geometry:
+    def descriptor(self, problem: Problem) -> Words:
         op = problem.op
-        mirrors = op.is_backward and not op.has_mirrored_weights
-        weights = {"weights_first": op.weights_first, "panel": op.panel}
-        return (
-            super().geometry(problem)._replace(mirrors_weights=mirrors, **dict[str, Any](weights))
-        )
+        own = {"weights_first": op.weights_first, "panel": op.panel}
+        return super().descriptor(problem) | own | {"mirrors_weights": _mirrors(problem)}
 
     def backward_weights(self, problem: Problem, w: Any, undo: bool = False) -> Any:
         """Those of the convolution from dy to dx, unless the kernel mirrors them as it packs."""
-        if undo or self.geometry(problem).mirrors_weights:
+        if undo or _mirrors(problem):
             return w
         op, groups = problem.op, problem.groups
         inputs, outputs, taps = op.in_per_group, op.out_per_group, math.prod(op.kernel)
@@ -50,9 +51,6 @@ class Igemm(ConvolutionKernel):
         if op.is_w_first:
             return mirrored.reshape(-1, groups, outputs, inputs, taps).swapaxes(2, 3)
         return mirrored.reshape(-1, inputs, groups, outputs).swapaxes(1, 3)
-
-    def finds_dbias(self, problem: Problem) -> bool:
-        return "dw" in problem.results
 
 
 class Winograd(Igemm):

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import jaxlib
 
-# In the order of Type in csrc/runtime/problem.h.
+# In the order of Type in csrc/runtime/arrays.h.
 TYPES = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)
 
 _FILE = "jkernels/_backends/cpu/libjkernels.so"
@@ -23,7 +23,7 @@ _SUPPORTED_MINORS = 4
 
 
 def target(handler: str, is_partitioned: bool = False) -> str:
-    """Saved programs hold this name. Its version covers the attributes of csrc/ffi/call.h."""
+    """Saved programs hold this name. It takes every version of the attributes."""
     return f"{handler}{'_partitioned' * is_partitioned}_v1"
 
 
@@ -80,8 +80,9 @@ def load() -> Library:
             missing=f"its library was built against jaxlib {built}, which is {age} the "
             f"running {jaxlib.__version__}; upgrade {advice}"
         )
+    stages = "instantiate", "execute"
+    handler = {stage: jax.ffi.pycapsule(getattr(library, f"jkernels_{stage}")) for stage in stages}
     for name in _HANDLERS:
-        handler = jax.ffi.pycapsule(getattr(library, name))
         for own in (target(name), target(name, is_partitioned=True)):
             jax.ffi.register_ffi_target(own, handler, platform="cpu")
         jax.ffi.register_ffi_target_as_batch_partitionable(target(name, is_partitioned=True))

@@ -1,40 +1,38 @@
-"""A kernel of the library, and its call as csrc/ffi/call.h describes it."""
+"""A kernel of the library, and its custom call."""
 
 import abc
-import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jkernels._backends.cpu import library
+from jkernels._backends.cpu import library, words
 from jkernels._backends.cpu.call import call
-from jkernels._core import Activation, Arrays, Axis, Cast, Configuration, Epilogue, Kernel
+from jkernels._backends.cpu.words import Words
+from jkernels._core import Arrays, Configuration, Epilogue, Kernel
 from jkernels._core.op import Problem
 
 MAX_STEP = 2**20  # of a stride or dilation
 
 
-class Geometry(NamedTuple):
-    axes: Sequence[Axis]
-    in_per_group: int = 1
-    out_per_group: int = 1
-    channels_first: bool = False
-    mirrors_weights: bool = False
-    epsilon: float = 0
-    is_centred: bool = True
-    weights_first: bool = False
-    panel: int = 0
-
-
 class Request(NamedTuple):
-    handler: str
     operands: Arrays
     types: dict[str, tuple]  # each result's shape and dtype
-    attributes: dict[str, Any]
+    layers: Sequence[tuple[str, Words]]  # each one's kernel and words
     in_place: bool = False
+
+    @property
+    def handler(self) -> str:
+        if any("." in name for name in self.types):
+            return "jkernels_block"
+        return "jkernels_backward" if "dy" in self.operands else "jkernels_forward"
+
+    def text(self, isa: str | None) -> str:
+        (kernel, first), *others = self.layers
+        dtypes = {name: array.dtype for name, array in self.operands.items()}
+        dtypes |= {name: dtype for name, (_, dtype) in self.types.items()}
+        return words.text([(kernel, {"isa": isa} | first), *others], dtypes)
 
 
 class LibraryKernel(Kernel):
@@ -53,17 +51,21 @@ class LibraryKernel(Kernel):
         return [Configuration(self, isa) for isa in library.load().isas]
 
     def run(self, problem: Problem, configuration: Configuration, arrays: Arrays) -> Arrays:
-        return call(problem.op.label(problem), *self.request(problem, configuration, arrays))
+        own = self.request(problem, configuration, arrays)
+        text, label = own.text(configuration.isa), problem.op.label(problem)
+        found = call(label, own.handler, own.operands, own.types, text, own.in_place)
+        return {name.rpartition(".")[2]: array for name, array in found.items()}
 
 
 class LayerKernel(LibraryKernel):
     """It runs one layer. Its name, up to any comma, is the one that the library knows it by."""
 
     @abc.abstractmethod
-    def geometry(self, problem: Problem) -> Geometry: ...
+    def descriptor(self, problem: Problem) -> Words:
+        """The words of its shape."""
 
     def unsupported(self, problem: Problem) -> str | None:
-        if any(max(a.stride, a.dilation) > MAX_STEP for a in self.geometry(problem).axes):
+        if any(max(a.stride, a.dilation) > MAX_STEP for a in getattr(problem.op, "axes", ())):
             return f"it takes only strides and dilations up to {MAX_STEP}"
         return super().unsupported(problem)
 
@@ -73,10 +75,10 @@ class LayerKernel(LibraryKernel):
         return count + later.matching(("cast", "residual", "activation", "clamp"))
 
     def request(self, problem: Problem, configuration: Configuration, arrays: Arrays) -> Request:
-        operands, types = self.buffers(problem, arrays), result_types(problem)
-        attributes = self.attributes(problem, configuration.isa, [*operands, *types])
-        handler = "jkernels_backward" if "dy" in operands else "jkernels_forward"
-        return Request(handler, operands, types, attributes)
+        name, own = self.layer(problem)
+        if "saved" in arrays:
+            own["saves_output"] = problem.op.epilogue.nonlinearity.saves_output(problem.dtype)
+        return Request(self.buffers(problem, arrays), result_types(problem), [(name, own)])
 
     def buffers(self, problem: Problem, arrays: Arrays) -> Arrays:
         """The operands as the handler takes them."""
@@ -87,44 +89,13 @@ class LayerKernel(LibraryKernel):
             return given
         return {n: a.astype(jnp.float32) if a.dtype == jnp.float64 else a for n, a in given.items()}
 
-    def attributes(self, problem: Problem, isa: str | None, buffers: list[str]) -> dict[str, Any]:
-        own, nonlinearity = self.geometry(problem), problem.op.epilogue.nonlinearity
-        activation, clamp = nonlinearity.activation or Activation("identity"), nonlinearity.clamp
-        casts = [step.dtype.name for step in problem.op.epilogue.steps if isinstance(step, Cast)]
-
-        def integers(source: Any, *names: str) -> dict[str, Any]:
-            return {name: np.int64(getattr(source, name)) for name in names}
-
-        axes = zip(
-            ("depth", "height", "width"), (Axis(1, 1), Axis(1, 1), *own.axes)[-3:], strict=True
-        )
-        return {
-            "kernel": self.name.partition(",")[0] + " weights_first" * own.weights_first,
-            "isa": isa,
-            "buffers": " ".join(buffers),
-            "channels_first": own.channels_first,
-            "mirrors_weights": own.mirrors_weights,
-            "epsilon": np.float32(own.epsilon),
-            "is_centred": own.is_centred,
-            "has_parts": False,
-            **integers(problem, "weight_batch", "batch", "groups"),
-            **integers(own, "in_per_group", "out_per_group", "panel"),
-            **{
-                n: integers(a, "size", "out_size", "taps", "stride", "dilation", "low")
-                for n, a in axes
-            },
-            "epilogue": {
-                "activation": " ".join([*casts, activation.name]),
-                "alpha": np.float32(activation.alpha or 0),
-                "low": np.float32(math.nan if clamp.low == -math.inf else clamp.low),
-                "high": np.float32(math.nan if clamp.high == math.inf else clamp.high),
-                "saves_output": nonlinearity.saves_output(problem.dtype),
-            },
-        }
+    def layer(self, problem: Problem) -> tuple[str, Words]:
+        own = self.descriptor(problem) | words.of_epilogue(problem.op.epilogue)
+        return self.name.partition(",")[0], own
 
 
 def _with_affines(epilogue: Epilogue, arrays: Arrays) -> Arrays:
-    """With the operands of its pairs stacked, as in Affine of csrc/runtime/problem.h."""
+    """With the operands of its pairs stacked, as in ChannelSteps of csrc/runtime/arrays.h."""
     given, pairs = dict(arrays), epilogue.affines()
     if not pairs:
         return given

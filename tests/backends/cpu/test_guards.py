@@ -10,7 +10,6 @@ import pytest
 import jkernels as jk
 from jkernels._backends.cpu import library
 from jkernels._backends.cpu.fir import FFT, FIR
-from jkernels._backends.cpu.gemm import GEMM
 from jkernels._backends.cpu.igemm import IGEMM, WINOGRAD
 from tests import structured
 from tests.backends.cpu.cases import kernels_for
@@ -161,7 +160,7 @@ def test_what_is_not_finite_in_x_reaches_only_the_taps_that_meet_it(case, value)
         assert_close(passes(case, kernel, x, w, None, dy)[2], expected, name=kernel.name)
 
 
-@pytest.mark.parametrize("kernel", [WINOGRAD, IGEMM, GEMM], ids=lambda kernel: kernel.name)
+@pytest.mark.parametrize("kernel", [WINOGRAD, IGEMM], ids=lambda kernel: kernel.name)
 @pytest.mark.parametrize("trial", sweep(WINOGRAD_TRIALS[:60], slice(3, None, 19)), ids=str)
 def test_channels_first_weights_of_a_channels_last_layer(trial, kernel):
     x, w, _, dy = trial.arrays

@@ -8,7 +8,6 @@ import pytest
 import jkernels as jk
 from jkernels._backends.cpu import library
 from jkernels._backends.cpu.call import call
-from jkernels._backends.cpu.gemm import GEMM
 from jkernels._backends.cpu.igemm import IGEMM, WINOGRAD
 from jkernels._core import primitive
 from jkernels._core.definition import DEFINITION
@@ -85,9 +84,9 @@ def test_winograd_is_not_taken_where_rounding_matters():
         return entry.candidate.configuration.kernel
 
     assert kernel() is WINOGRAD
-    assert {kernel(precision="highest"), kernel(padding=((2, 0), (1, 1)))} <= {IGEMM, GEMM}
+    assert {kernel(precision="highest"), kernel(padding=((2, 0), (1, 1)))} == {IGEMM}
     with jax.default_matmul_precision("highest"):
-        assert kernel() in (IGEMM, GEMM)
+        assert kernel() is IGEMM
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -121,24 +120,33 @@ def test_new_weights_in_the_same_buffer_are_seen():
         assert_close(y, DENSE.expected(x, sign * w, bias))
 
 
+def run_changed(trial, isa, layer=0, /, **changes):
+    own = trial.kernel.request(trial.problem, Configuration(trial.kernel, isa), trial.arrays)
+    kernel, words = own.layers[layer]
+    own.layers[layer] = changes.pop("kernel", kernel), words | changes
+    found = jax.jit(lambda: call("changed", own.handler, own.operands, own.types, own.text(isa)))()
+    return {name.rpartition(".")[2]: np.asarray(array) for name, array in found.items()}
+
+
 @pytest.mark.parametrize(
     ("layer", "changes", "message"),
     [
-        (0, {"out_per_group": 239}, "do not match"),
+        (2, {"outputs": 7}, "do not match"),
+        (0, {"outputs": 239}, "do not connect"),
         (1, {"batch": 2}, "do not connect"),
-        (1, {"kernel": "gemm"}, "do not make a block"),
+        (1, {"kernel": "fir"}, "do not make a block"),
         (2, {"channels_first": True}, "do not make a block"),
-        (0, {"isa": "portable"}, "another instruction set"),
     ],
     ids=str,
 )
 def test_the_block_handler_checks_its_layers(layer, changes, message):
     best = library.load().best
-    trial = BLOCKS[3].trial(best.panel)
-    request = trial.kernel.request(
-        trial.problem, Configuration(trial.kernel, best.name.decode()), trial.arrays
-    )
-    for name, value in changes.items():
-        request.attributes[f"layer{layer}"][name] = np.int64(value) if type(value) is int else value
     with pytest.raises(Exception, match=message):
-        jax.block_until_ready(jax.jit(lambda: call("block", *request))())
+        run_changed(BLOCKS[3].trial(best.panel), best.name.decode(), layer, **changes)
+
+
+def test_weights_that_were_packed_for_another_instruction_set_are_read():
+    best = library.load().best
+    trial = BLOCKS[3].trial(best.panel)
+    for isa in library.load().isas:
+        trial.check(run_changed(trial, best.name.decode(), isa=isa))

@@ -13,6 +13,7 @@ import pytest
 import jkernels as jk
 from jkernels._backends.cpu import library
 from jkernels._backends.cpu.dwconv import NHWC
+from jkernels._backends.cpu.native import Request
 from jkernels._core import activations
 from tests.backends.cpu.cases import EDGES, LARGE, kernels_for, random_layers
 from tests.cases import SHARED, Case, assert_close, check, check_on, sweep
@@ -176,57 +177,59 @@ def test_small_results_keep_their_relative_accuracy(activation):
     np.testing.assert_allclose(y, jk.reference.conv(x, w, activation=activation), rtol=2e-6)
 
 
-def call_the_handler(changes):
-    """Changes are to operands, to attributes, or to the fields of those, as in "width.taps"."""
+def call_the_handler(changes, has_parts=False):
+    """Changes are to operands, to the kernel, or to its words."""
     assert library.load().missing is None
     (x, w, bias, _), problem = SHARED[0].draw(), SHARED[0].problem("cpu")
-    operands = {"x": x, "w": w, "bias": bias}
-    operands |= {name: a for name, a in changes.items() if isinstance(a, np.ndarray)}
-    attributes = NHWC.attributes(problem, "portable", [*operands, "y"])
-    for path in changes.keys() - operands.keys():
-        (*outer, name), value = path.split("."), changes[path]
-        own = attributes[outer[0]] if outer else attributes
-        assert name in own
-        own[name] = np.int64(value) if isinstance(value, int) else value
+    arrays = {name: a for name, a in changes.items() if isinstance(a, np.ndarray)}
+    operands, (kernel, words) = {"x": x, "w": w, "bias": bias} | arrays, NHWC.layer(problem)
+    changes = {name: value for name, value in changes.items() if name not in arrays}
+    layer = changes.pop("kernel", kernel), words | changes
+    layers = Request(operands, {"y": (x.shape, x.dtype)}, [layer]).text("portable")
     handler = jax.ffi.ffi_call(
         library.target("jkernels_forward"), [jax.ShapeDtypeStruct(x.shape, jnp.float32)]
     )
-    return jax.block_until_ready(handler(*operands.values(), **attributes))
+    return jax.block_until_ready(handler(*operands.values(), layers=layers, has_parts=has_parts))
 
 
-@pytest.mark.parametrize("isa", ["portable", "avx512", "avx2", "neon"])
+@pytest.mark.parametrize("isa", ["portable", "avx512", "avx2", "neon", "of a later release"])
 def test_the_handler_runs_a_call_that_was_made_for_any_processor(isa):
-    assert_close(call_the_handler({"isa": isa})[0], SHARED[0].expected(*SHARED[0].draw()[:3]))
+    (y,) = call_the_handler({"isa": isa.replace(" ", "_")})
+    assert_close(y, SHARED[0].expected(*SHARED[0].draw()[:3]))
+
+
+def test_the_buffers_of_a_repeated_call_have_the_same_parts():
+    with pytest.raises(Exception, match="different numbers of parts"):
+        call_the_handler({}, has_parts=True)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"batch": 3}, "buffers do not match"),
-        ({"batch": 2**62}, "buffers do not match"),
-        ({"width.taps": 5}, "buffers do not match"),
-        ({"x": np.zeros((2, 7, 9, 16), np.int32)}, "not of floats"),
-        ({"buffers": "x w bias y derivative"}, "buffer is missing"),
-        ({"buffers": "x w y bias"}, "unknown buffer"),
+        ({"batch": 2**62}, "out of range"),
+        ({"batch": 2**39, "groups": 2**39}, "out of range"),
+        ({"width": "9,9,5,1,1,1"}, "buffers do not match"),
+        ({"x": np.zeros((2, 7, 9, 16), np.int32)}, "and x is int32"),
+        ({"derivative": "float32@4"}, "buffer is missing"),
+        ({"derivative": "float32@0"}, "buffers do not match"),
         ({"w": np.zeros(0, np.float32)}, "buffers do not match"),
-        ({"scale": np.ones(16, np.float32)}, "buffers do not match"),
+        ({"scale": np.ones(16, np.float32)}, "buffer is missing"),
         ({"residual": np.ones(16, np.float32)}, "buffers do not match"),
         ({"segment_positions": np.zeros(3, np.int32)}, "buffers do not match"),
+        ({"gate": np.ones(32, np.float32)}, "takes no gate"),
+        ({"zero_point": 3}, "takes no zero_point"),
         ({"kernel": "im2col"}, "unknown kernel"),
-        ({"kernel": "fft"}, "does not support this shape"),
-        ({"kernel": "fir", "width.stride": 2**19}, "does not support this shape"),
-        ({"kernel": "dwconv_nchw"}, "does not support this shape"),
-        ({"kernel": "dwconv_nchw_flat"}, "does not support this shape"),
-        ({"kernel": "gemm", "width.stride": 2**19}, "does not support this shape"),
-        ({"kernel": "winograd", "width.stride": 2}, "does not support this shape"),
-        ({"kernel": "norm"}, "does not support this shape"),
-        ({"kernel": "max_pool"}, "does not support this shape"),
-        ({"epilogue.activation": "mish"}, "unknown activation"),
-        ({"width.stride": 0}, "out of range"),
-        ({"width.low": 2**62}, "out of range"),
-        ({"width": {"size": np.int64(9)}}, "Wrong number of attributes"),
-        ({"has_parts": np.True_}, "different numbers of parts"),
-        ({"isa": "mmx"}, "lacks that instruction set"),
+        ({"kernel": "fft"}, "only sequences"),
+        ({"kernel": "fir", "width": f"9,9,3,{2**19},1,1"}, "only strides"),
+        ({"kernel": "dwconv_nchw"}, "only channels-first"),
+        ({"kernel": "winograd", "width": "9,9,3,2,1,1"}, "only 3x3"),
+        ({"kernel": "norm"}, "out of range"),
+        ({"kernel": "max_pool"}, "takes no batch"),
+        ({"activation": "mish"}, "unknown activation"),
+        ({"width": "9,9,3,0,1,1"}, "out of range"),
+        ({"width": f"9,9,3,1,1,{2**62}"}, "out of range"),
+        ({"width": "9"}, "out of range"),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else "",
 )

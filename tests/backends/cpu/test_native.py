@@ -38,22 +38,12 @@ def build(folder, *definitions):
     return folder / "driver"
 
 
-def lines(attributes, prefix=""):
-    for name, value in attributes.items():
-        if isinstance(value, dict):
-            yield from lines(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name} {float(value) if isinstance(value, np.float32) else value}\n"
-
-
 def encode(problem, kernel, arrays, isa="portable"):
     """A call as native/driver.cc reads it, and the types of its results."""
     arrays = {name: array.reshape(problem.shape(name)) for name, array in arrays.items()}
-    handler, operands, types, attributes, _ = kernel.request(
-        problem, Configuration(kernel, isa), arrays
-    )
-    parts = ["".join(lines({"handler": handler, **attributes, "end": 0})).encode()]
-    results = {name: np.empty(*own) for name, own in types.items()}
+    request = kernel.request(problem, Configuration(kernel, isa), arrays)
+    operands, parts = request.operands, [f"{request.text(None)}\n".encode()]
+    results = {name.rpartition(".")[2]: np.empty(*own) for name, own in request.types.items()}
     for buffers in (operands, results):
         for name, array in buffers.items():
             kind = (*library.TYPES, np.int32).index(array.dtype)
@@ -190,9 +180,9 @@ def test_under_address_sanitizer(tmp_path, monkeypatch):
     check_isas([driver], names, SHARED + GENERAL + EDGES + PACKED + random_layers(3, 40))
     with jax.enable_x64():
         check_isas([driver], names, FILTERS, other_threads=["1"])
-    check_isas([driver], names[:1], LARGE, other_threads=["1"])
-    check_guards([driver], ["wide"], 7, other_threads=["1"])
-    check_inference([driver], names, inference.ALL + between.ALL, other_threads=("1", "2"))
+    check_isas([driver], names[:1], LARGE, other_threads=["1", "16"])
+    check_guards([driver], ["wide"], 7, other_threads=["1", "16"])
+    check_inference([driver], names, inference.ALL + between.ALL, other_threads=("1", "2", "16"))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="an Arm processor runs NEON itself")

@@ -10,7 +10,6 @@ import jkernels as jk
 from benchmarks import check
 from benchmarks.sweep import cases
 from jkernels._backends.cpu import library
-from jkernels._backends.cpu.gemm import GEMM
 from jkernels._backends.cpu.igemm import IGEMM, IGEMM_LAST
 from jkernels._backends.xla.matmul import BY_TAP
 from jkernels._rewrite.explain import entries
@@ -55,7 +54,6 @@ def test_axes_that_the_kernel_covers(case, layout, implementation):
     check_case(case.but(layout=layout), implementation)
 
 
-@pytest.mark.parametrize("kernel", [GEMM, IGEMM], ids=lambda kernel: kernel.name)
 @pytest.mark.parametrize(
     "case",
     [
@@ -65,9 +63,9 @@ def test_axes_that_the_kernel_covers(case, layout, implementation):
     ],
     ids=str,
 )
-def test_large_strides_of_16_bit_planes(case, kernel):
+def test_large_strides_of_16_bit_planes(case):
     for isa in library.load().isas:
-        check_on(case, "cpu", fixed(kernel, isa))
+        check_on(case, "cpu", fixed(IGEMM, isa))
 
 
 @pytest.mark.parametrize("layout", ["channels_last", "channels_first"])

@@ -1,0 +1,119 @@
+#include "ffi/operands.h"
+
+#include "runtime/isa.h"
+#include "runtime/platform.h"
+#include "runtime/view.h"
+
+namespace jk {
+namespace {
+
+Type TypeNamed(std::string_view name) {
+  const auto found = std::find(std::begin(kTypeNames), std::end(kTypeNames), name);
+  return min(Type(found - kTypeNames), Type::kOther);
+}
+
+}  // namespace
+
+const Slot& Operands::Take(Words& words, Role role, std::string_view name, Index count, Type only) {
+  if (!words.Has(name)) return slots_[role];
+  std::string_view text = words.Text(name);
+  const Type type = TypeNamed(TakeUntil(text, '@'));
+  if (only == Type::kOther ? type > Type::kF16 : type != only) {
+    const std::string wanted(only == Type::kOther ? "float32, bfloat16 and float16"
+                                                  : kTypeNames[int(only)]);
+    throw std::invalid_argument("it takes only " + wanted + ", and " + std::string(name) + " is " +
+                                std::string(kTypeNames[int(type)]));
+  }
+  return slots_[role] = {NumberIn(text, 0, kMaxStep), count, type};
+}
+
+void Operands::TakeChannelSteps(Words& words, Index channels, Index weight_batch) {
+  channels_ = channels, pair_step_ = channels * weight_batch;
+  Take(words, kBias, "bias", pair_step_);
+  if (!words.Has("scale")) return;
+  pairs_ = words.Size("pairs");
+  Take(words, kScale, "scale", Count({pairs_, pair_step_}));
+  Require(!!Take(words, kShift, "shift", pairs_ * pair_step_), "a buffer is missing");
+  Take(words, kDivides, "divides", pairs_, Type::kF32);
+}
+
+void Operands::TakeNonlinearity(Words& words) {
+  const std::string_view name = words.Text("activation", "identity");
+  const char* const* const names = AvailableIsas().front()->activations;  // Every ISA's are alike.
+  int index = 0;
+  while (names[index] && name != names[index]) ++index;
+  Require(names[index], "unknown activation");
+  const Type before = TypeNamed(words.Text("cast_before", "float32"));
+  const Type after = TypeNamed(words.Text("cast_after", "float32"));
+  Require(max(before, after) <= Type::kF16, "unknown cast");
+  activation_ = {index, words.Float("alpha", 0), before, after,
+                 index == 0 && max(before, after) == Type::kF32};
+  clamp_ = {words.Float("low", clamp_.low), words.Float("high", clamp_.high)};
+  saves_output_ = words.Flag("saves_output");
+}
+
+bool Operands::TakePanels(Words& words, Index depth, Index columns, const Microkernels& uk) {
+  const Index panel = NumberIn(words.Text("panel"), 1, kMaxStep);
+  Take(words, kWeights, "panels", Count({RoundUp(columns, panel), depth}), Type::kF32);
+  depth_ = depth, columns_ = columns, foreign_panel_ = panel == uk.panel ? 0 : panel;
+  return !foreign_panel_;
+}
+
+Arrays Operands::Bind(const std::vector<Buffer>& buffers, const Microkernels& uk,
+                      std::vector<Scratch>& copies) const {
+  void* data[kRoles] = {};
+  for (int role = 0; role < kRoles; ++role) {
+    const Slot& slot = slots_[role];
+    if (!slot) continue;
+    Require(slot.buffer < Index(buffers.size()), "a buffer is missing");
+    const Buffer& b = buffers[slot.buffer];
+    Require(b.count == slot.count && b.type == slot.type && b.is_result == (role >= kTarget),
+            "the buffers do not match the attributes");
+    if (b.is_result) AskForHugePages(b.data, b.count * Bytes(b.type));
+    data[role] = b.data;
+  }
+  const auto floats = [&](Role role) { return static_cast<float*>(data[role]); };
+  const auto input = [&](Role role) { return Input{data[role], slots_[role].type}; };
+  // If it is `padded`, a vector may be read past the end.
+  const auto widened = [&](Role role, bool padded) {
+    const Slot& slot = slots_[role];
+    if (!slot || slot.type == Type::kF64 || (slot.type == Type::kF32 && !padded))
+      return floats(role);
+    float* const copy = copies.emplace_back(RoundUp(slot.count, uk.lanes) + uk.lanes);
+    Zero(copy + slot.count, uk.lanes), uk.read(input(role), {0, 1, slot.count, 0}, copy, 0);
+    return copy;
+  };
+
+  Arrays a;
+  a.source = {data[kSource], slots_[kSource].type, data[kSaved], saves_output_, clamp_};
+  a.epilogue = {data[kTarget],   slots_[is_backward ? kSource : kTarget].type,
+                clamp_,          activation_,
+                data[kResidual], data[kDerivative]};
+  a.target = is_backward ? Output{data[kTarget], slots_[kTarget].type} : a.epilogue;
+  a.forward_input = input(kForwardInput), a.stored_weights = input(kWeights);
+  a.weights = widens_weights ? widened(kWeights, false) : floats(kWeights);
+  const bool is_ragged = channels_ % uk.lanes;
+  a.steps = {widened(kBias, is_ragged),
+             widened(kScale, is_ragged),
+             widened(kShift, is_ragged),
+             pairs_,
+             pair_step_,
+             floats(kDivides)};
+  a.gate = widened(kGate, false), a.moments = floats(kMoments);
+  a.segment_positions = static_cast<std::int32_t*>(data[kSegmentPositions]);
+  a.dw = floats(kDw), a.dbias = floats(kDbias), a.sums = floats(kSums);
+  if (!foreign_panel_) return a;
+
+  // Weights that were prepared on another processor become ordinary ones again.
+  float* const ordinary = copies.emplace_back(depth_ * columns_);
+  for (Index row = 0; row < depth_; ++row) {
+    for (Index first = 0; first < columns_; first += foreign_panel_) {
+      std::copy_n(a.weights + first * depth_ + row * foreign_panel_,
+                  min(foreign_panel_, columns_ - first), ordinary + row * columns_ + first);
+    }
+  }
+  a.stored_weights = {ordinary};
+  return a;
+}
+
+}  // namespace jk

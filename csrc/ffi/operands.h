@@ -1,0 +1,79 @@
+// Which of a call's buffers are one layer's arrays, and the steps that have no operand.
+#pragma once
+
+#include <vector>
+
+#include "ffi/words.h"
+
+namespace jk {
+
+struct Buffer {
+  void* data;
+  Index count;
+  Type type;
+  bool is_result;
+};
+
+// As the words name them, in the order of Type.
+constexpr std::string_view kTypeNames[] = {"float32", "bfloat16", "float16",
+                                           "float64", "int32",    "other"};
+
+// The fields of Arrays. The results come last.
+enum Role {
+  kSource,
+  kSaved,
+  kForwardInput,
+  kWeights,
+  kGate,
+  kBias,
+  kScale,
+  kShift,
+  kDivides,
+  kResidual,
+  kSegmentPositions,
+  kMoments,
+  kTarget,
+  kDerivative,
+  kSums,
+  kDw,
+  kDbias,
+  kRoles
+};
+
+// What a word like `x=float32@0` promises.
+struct Slot {
+  Index buffer = -1, count = 0;
+  Type type = Type::kF32;
+
+  explicit operator bool() const { return buffer >= 0; }
+};
+
+class Operands {
+ public:
+  // Without `only`, the type is any float of up to 32 bits.
+  const Slot& Take(Words&, Role, std::string_view name, Index count, Type only = Type::kOther);
+  const Slot& operator[](Role role) const { return slots_[role]; }
+
+  void TakeChannelSteps(Words&, Index channels, Index weight_batch);
+  void TakeNonlinearity(Words&);
+  // Prepared weights, in panels of a width that the words give. Returns whether the ISA's is that.
+  bool TakePanels(Words&, Index depth, Index columns, const Microkernels&);
+
+  Index pairs() const { return pairs_; }
+
+  // Checks the buffers. What the kernels cannot read in place goes to `copies`, which spares XLA an
+  // operation and the threads a hand-over.
+  Arrays Bind(const std::vector<Buffer>&, const Microkernels&, std::vector<Scratch>& copies) const;
+
+  bool is_backward = false, widens_weights = false;
+
+ private:
+  Slot slots_[kRoles];
+  Activation activation_;
+  Clamp clamp_;
+  bool saves_output_ = false;  // whether the backward pass gets y, and not the derivative
+  Index pairs_ = 0, channels_ = 0, pair_step_ = 0;
+  Index foreign_panel_ = 0, depth_ = 0, columns_ = 0;
+};
+
+}  // namespace jk
