@@ -102,16 +102,22 @@ def is_tuned(problem: Problem, tuning: Tuning | None) -> bool:
 def _tuned(problem: Problem, tuning: Tuning) -> Candidate | None:
     if not (own := signature(problem)):
         return None
-    for entry in tuning._of_layer(device_name(problem), own.layer):
-        if entry.step == own.step:
-            wanted = entry.choice.casefold()
-            for candidate in tunable(problem):
-                name = candidate.backend
-                retired = (f"{name}: {kernel}" for kernel in BACKENDS[name].retired)
-                if str(candidate).casefold() == wanted or wanted.partition(",")[0] in retired:
-                    return candidate._replace(is_tuned=True)
-            tuning._warn(f"{entry.choice!r} is no candidate for {entry.layer}")
+    entries = tuning._of_layer(device_name(problem), own.layer)
+    # Whether weights are prepared follows from the default kernel, which a release may change.
+    alike = [e for e in entries if _unprepared(e.step) == _unprepared(own.step)]
+    for entry in [e for e in alike if e.step == own.step] or alike:
+        wanted = entry.choice.casefold()
+        for candidate in tunable(problem):
+            name = candidate.backend
+            retired = (f"{name}: {kernel}" for kernel in BACKENDS[name].retired)
+            if str(candidate).casefold() == wanted or wanted.partition(",")[0] in retired:
+                return candidate._replace(is_tuned=True)
+        tuning._warn(f"{entry.choice!r} is no candidate for {entry.layer}")
     return None
+
+
+def _unprepared(step: str) -> str:
+    return step.replace(", prepared", "")
 
 
 def why_not_a_kernel(problem: Problem) -> str:

@@ -110,15 +110,15 @@ def sample_program(p, x):
 def test_a_file_of_version_1_still_applies(monkeypatch):
     tuning = jk.Tuning.load(SAMPLE)
     wanted = {choice.signature(problem) for problem, _ in passes(sample_program, P, X)}
-    assert {(entry.layer, entry.step) for entry in tuning._entries} == wanted
+    unprepared = {(layer, step.replace(", prepared", "")) for layer, step in wanted}
+    assert {(e.layer, e.step.replace(", prepared", "")) for e in tuning._entries} == unprepared
     assert "dropped" in str(tuning).splitlines()[-1]
 
     monkeypatch.setattr(choice, "device_name", lambda _: "cpu avx512")
     fast = jk.accelerate(sample_program, tuning=tuning)
-    names = {str(entry.candidate) for entry in explain.entries(fast, P, X)}
-    chosen = {entry.choice for entry in tuning._entries}
-    (in_place_of_gemm,) = names - chosen
-    assert chosen - names == {"cpu: gemm, portable"} and in_place_of_gemm.startswith("cpu: ")
+    taken = [entry.candidate for entry in explain.entries(fast, P, X)]
+    assert all(candidate.is_tuned for candidate in taken)
+    assert {e.choice for e in tuning._entries} - {*map(str, taken)} == {"cpu: gemm, portable"}
     assert_trees_close(jax.jit(fast)(P, X), sample_program(P, X))
 
 
