@@ -35,7 +35,8 @@ class SharedLoop {
   SharedLoop(Index workers, Index tasks, const MakeWorker& make)
       : tasks_(tasks), make_(make), shares_(workers), users_(workers) {}
 
-  void Work() {
+  // Returns how many tasks it ran, which the thread must then Report.
+  Index Work() {
     const Index workers = shares_.size();
     Index own = last_share % workers, finished = 0;
     while (shares_[own].has_owner.exchange(true)) own = (own + 1) % workers;
@@ -56,6 +57,10 @@ class SharedLoop {
         }
       }
     }
+    return finished;
+  }
+
+  void Report(Index finished) {
     if (finished && (done_ += finished) == tasks_ && is_awaited_) {
       const std::lock_guard lock(mutex_);
       ended_.notify_one();
@@ -117,15 +122,22 @@ class alignas(2 * kLineBytes) Seat {
 constexpr Index kMaxSeats = 256;
 Seat seats[kMaxSeats];
 
+Seat* FreeSeat(Index seat_count) {
+  for (Index i = 0; i < seat_count; ++i) {
+    if (Seat& seat = seats[(last_share + i) % seat_count]; seat.Take()) return &seat;
+  }
+  return nullptr;
+}
+
+// A helper sits down before it reports, and one that came too late does not linger. Otherwise the
+// caller's next loop would miss it, and wake a thread that has no core.
 void Help(SharedLoop* loop, Index seat_count) {
   for (const double end = Now() + kTenureSeconds; loop;) {
-    loop->Work(), loop->Release(), loop = nullptr;
-    for (Index i = 0; i < seat_count && Now() < end; ++i) {
-      if (Seat& seat = seats[(last_share + i) % seat_count]; seat.Take()) {
-        loop = seat.Await();
-        break;
-      }
-    }
+    const Index finished = loop->Work();
+    Seat* const seat = finished && Now() < end ? FreeSeat(seat_count) : nullptr;
+    loop->Report(finished);
+    loop->Release();
+    loop = seat ? seat->Await() : nullptr;
   }
 }
 
@@ -145,11 +157,12 @@ void Pool::Loop(Index workers, Index tasks, const MakeWorker& make) const {
   }
   if (simulation) return simulation->Loop(workers, tasks, make);
   auto* const loop = new SharedLoop(workers, tasks, make);
-  const Index seat_count = min(threads - 1, kMaxSeats);
+  // XLA's pool keeps one idle thread spinning, so one helper does better without a seat.
+  const Index seat_count = min(threads - 2, kMaxSeats);
   Index wanted = workers - 1;
   for (Index i = 0; i < seat_count && wanted; ++i) wanted -= seats[i].Hand(loop);
   for (; wanted; --wanted) schedule([loop, seat_count] { Help(loop, seat_count); });
-  loop->Work();
+  loop->Report(loop->Work());
   const bool has_memory = loop->Wait();
   loop->Release();
   if (!has_memory) throw std::bad_alloc();
