@@ -56,7 +56,7 @@ def entries(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Entry]
 
 def sites_of(fn: Callable[..., Any], args: tuple, kwargs: dict) -> list[Site]:
     """Every node of a call that holds no program of its own, nested ones too."""
-    fn, args = keras.as_predicted(fn, args)
+    fn = keras.as_predicted(fn)
     leaves, structure = jax.tree.flatten(nnx.as_pytree((args, kwargs)))
     kinds = jax.Array | np.ndarray | jax.ShapeDtypeStruct
     arrays = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, kinds)}

@@ -30,7 +30,7 @@ class Value:
     aval: Any
     producer: "Node | None" = None
     atom: Any = None  # its variable or literal, if the jaxpr has one for it
-    known: Any = None  # the array, if it is a constant
+    known: Any = None  # the array, if it is a constant; or a note of constants.py
     users: dict["Node", None] = dataclasses.field(default_factory=dict)
 
     @property
@@ -43,7 +43,7 @@ class Value:
 
 
 def constant(array: Any) -> Value:
-    """A NumPy array that the program is to hold."""
+    """An array that the program is to hold."""
     return Value(jax.core.ShapedArray(array.shape, array.dtype), known=array)
 
 
@@ -125,6 +125,12 @@ class Graph:
         eqn = node.eqn.replace(params=node.params | params)
         return self._add(eqn, inputs, [Value(aval) for aval in avals], node.place[0]).outputs
 
+    def add_input(self, like: Any, known: Any) -> Value:
+        """After the others, with the shape and type of an array."""
+        aval = jax.core.ShapedArray(like.shape, like.dtype)
+        self.inputs.append(Value(aval, atom=Var(aval), known=known))
+        return self.inputs[-1]
+
     def replace(self, old: Sequence[Value], new: Sequence[Value]) -> None:
         self.is_changed = True
         for before, after in zip(old, new, strict=True):
@@ -149,7 +155,8 @@ class Graph:
             (call,) = jax.make_jaxpr(jax.jit(lambda: arrays))().eqns
             first = [call.replace(outvars=[*atoms.values()])]
         eqns = [*first, *map(convert, _equations(nodes, atoms))]
-        return self._jaxpr.replace(eqns=eqns, outvars=[atoms.get(v, v.atom) for v in self.results])
+        results = [atoms.get(value, value.atom) for value in self.results]
+        return self._jaxpr.replace(eqns=eqns, invars=[v.atom for v in self.inputs], outvars=results)
 
     def part(self, nodes: list[Node], inputs: list[Value], result: Value) -> Jaxpr:
         """Some nodes, which have no effects, as a program of their own."""

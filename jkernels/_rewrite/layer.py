@@ -51,7 +51,7 @@ class Layer(NamedTuple):
         """That of the forward pass, whichever pass the layer is."""
         target, names = graph.target, [name for name, _ in self.operands]
         may_prepare = target.is_staged and target.takes_networks and "w" in names
-        is_constant = may_prepare and constants.array(self.inputs[names.index("w")]) is not None
+        is_constant = may_prepare and constants.is_known(self.inputs[names.index("w")])
         problem = target.problem(self.op, names[0], self.like)
         return problem.replace(has_constant_weights=is_constant)
 

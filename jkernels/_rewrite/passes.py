@@ -45,8 +45,14 @@ class Compiler:
     target: Target
 
     @property
+    def inner(self) -> "Compiler":
+        """That of a program within this one."""
+        own = self.target._replace(is_staged=True, is_in_loop=False, has_steady_state=False)
+        return Compiler(own)
+
+    @property
     def in_loop(self) -> "Compiler":
-        return Compiler(self.target._replace(is_staged=True, is_in_loop=True))
+        return Compiler(self.inner.target._replace(is_in_loop=True))
 
     def call(self, thunk: Callable[[], Any]) -> Any:
         """`thunk()`, rewritten."""
@@ -70,15 +76,17 @@ class Compiler:
             _DONE.setdefault(found, {}).setdefault(self, None)
         return jaxpr if done[self] is None else done[self]
 
+    def graph(self, graph: Graph) -> Jaxpr | None:
+        """None if the passes leave it as it is."""
+        for run in FIRST_PASSES:
+            run(graph)
+        for run in PASSES if graph.is_changed or any(node.op for node in graph.nodes) else ():
+            run(graph)
+        return graph.jaxpr(lambda eqn: _as_call(self._within(eqn))) if graph.is_changed else None
+
     def _compiled(self, jaxpr: Jaxpr, consts: Sequence[Any] = ()) -> Jaxpr:
-        if nested.has_layers(jaxpr):
-            graph = Graph(jaxpr, self.target, consts)
-            for run in FIRST_PASSES:
-                run(graph)
-            for run in PASSES if graph.is_changed or any(node.op for node in graph.nodes) else ():
-                run(graph)
-            if graph.is_changed:
-                return graph.jaxpr(lambda eqn: _as_call(self._within(eqn)))
+        if nested.has_layers(jaxpr) and (found := self.graph(Graph(jaxpr, self.target, consts))):
+            return found
         eqns = [*map(self._within, jaxpr.eqns)]
         return jaxpr if eqns == jaxpr.eqns else jaxpr.replace(eqns=eqns)
 
@@ -88,8 +96,7 @@ class Compiler:
             op, tuning = self.target.named(eqn.params["op"]), self.target.tuning
             op = op.replace(tuning=tuning) if tuning and not op.tuning else op
             return eqn if op is eqn.params["op"] else eqn.replace(params=eqn.params | {"op": op})
-        inner = Compiler(self.target._replace(is_staged=True, is_in_loop=False))
-        return nested.rewritten(eqn, self.in_loop if eqn.primitive.name == "scan" else inner)
+        return nested.rewritten(eqn, self.in_loop if eqn.primitive.name == "scan" else self.inner)
 
 
 @functools.partial(jax.jit, static_argnums=range(3))

@@ -15,6 +15,7 @@ class Target(NamedTuple):
     devices: int = 1
     is_staged: bool = True  # whether the result is compiled once, with its constants
     is_in_loop: bool = False
+    has_steady_state: bool = False  # whether the program may gain inputs, as steady.py describes
 
     @property
     def takes_networks(self) -> bool:

@@ -14,6 +14,12 @@ def is_staged() -> bool:
     return isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
 
 
+def is_debugging() -> bool:
+    """Whether JAX is set to find the operation at fault, which a rewritten program would hide."""
+    config: Any = jax.config
+    return config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
+
+
 def call(thunk: Callable[[], Any], evaluate: Callable[[Any], Any]) -> Any:
     """`thunk()`, a pytree with any leaves. Its inputs are constants of the trace."""
     builds = []

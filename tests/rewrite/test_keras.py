@@ -1,12 +1,14 @@
 """Keras 3 on JAX. Needs --frameworks."""
 
 import pickle
+import weakref
 
 import jax
 import numpy as np
 import pytest
 
 import jkernels as jk
+from jkernels._rewrite import constants
 from jkernels._rewrite.explain import entries
 from tests.kernels import backends
 from tests.plain import X, assert_trees_close
@@ -25,11 +27,11 @@ def keras(monkeypatch, tmp_path):
     return keras
 
 
-def small(keras, kind="functional"):
+def small(keras, kind="functional", width=16):
     keras.utils.set_random_seed(0)
     own = keras.layers
     layers = [
-        own.SeparableConv2D(16, 3, activity_regularizer="l2"),
+        own.SeparableConv2D(width, 3, activity_regularizer="l2"),
         own.BatchNormalization(),
         own.Activation("gelu"),
         own.Dropout(0.3),
@@ -163,8 +165,71 @@ def test_explain_shows_what_predict_runs(keras):
     fast = jk.accelerate(keras.Sequential([keras.Input(X.shape[1:]), keras.layers.Conv2D(64, 3)]))
     for text in jk.explain(fast, X), jk.explain(fast.predict, X, verbose=0):
         assert text.startswith("100% ")
-        assert "prepared" not in text
-    assert "prepared" in jk.explain(jax.jit(lambda x: fast(x)), X)
+        assert "prepared" in text
+
+
+@pytest.fixture
+def packings(monkeypatch):
+    """A weak reference to each array that is prepared from now on."""
+    found, share = [], constants.shared
+    monkeypatch.setattr(
+        constants, "shared", lambda a: found.append(weakref.ref(a := share(a))) or a
+    )
+    return found
+
+
+@pytest.mark.parametrize("kind", ["functional", "subclassed"])
+def test_predict_packs_the_weights_once_for_each_change(kind, keras, packings):
+    model = small(keras, kind, width=256)
+    fast = jk.accelerate(model)
+    fast.predict(X, verbose=0)
+
+    def halve_one():
+        variable = next(v for v in model.variables if v.name == "pointwise_kernel")
+        variable.assign(variable / 2)
+
+    for change in (
+        lambda: fit(fast.fit),
+        lambda: fit(model.fit),
+        lambda: model.train_on_batch(X, Y),
+        lambda: model.set_weights([w + 0.125 for w in model.get_weights()]),
+        halve_one,
+    ):
+        packings.clear()
+        change()
+        counts = []
+        for _ in range(2):
+            for found in fast.predict(X, verbose=0), fast.predict_on_batch(X):
+                assert_trees_close(found, np.asarray(model(X)))
+            counts.append(len(packings))
+        assert counts[0] == counts[1] > 0
+
+
+def test_new_weights_free_the_packed_ones_and_need_no_new_program(keras, packings, caplog):
+    fast = jk.accelerate(small(keras, width=256))
+    fast.predict(X, verbose=0)
+    assert any(array() is not None for array in packings)
+    fast.set_weights([w + 0.125 for w in fast.get_weights()])
+    assert all(array() is None for array in packings)
+    with jax.log_compiles():
+        fast.predict(X, verbose=0)
+    assert "Compiling" not in caplog.text
+
+
+def test_predict_keeps_the_state_that_it_changes(keras):
+    class AlwaysDropping(keras.layers.Dropout):
+        def call(self, x):
+            return super().call(x, training=True)
+
+    def predictions(wrap):
+        keras.utils.set_random_seed(0)
+        layers = [keras.Input(X.shape[1:]), keras.layers.Conv2D(64, 3), AlwaysDropping(0.5)]
+        model = wrap(keras.Sequential(layers))
+        return [model.predict(X, batch_size=1, verbose=0) for _ in range(2)]
+
+    first, second = found = predictions(jk.accelerate)
+    assert not np.array_equal(first, second)
+    assert_trees_close(found, predictions(lambda model: model))
 
 
 def test_a_method_of_a_subclass(keras):

@@ -1,6 +1,8 @@
 """Prepared weights, `Dense` layers and blocks, as `accelerate` finds them."""
 
 import functools
+import gc
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -185,6 +187,38 @@ def test_weights_are_prepared_only_if_they_are_constants(layer):
         assert "KiB" in jk.explain(constant, X)
         assert_trees_close(jax.jit(constant)(X), layer(w, X))
     assert not any(panels(fast, w, X))
+
+
+def packed_in(program):
+    """The arrays of three axes that a jaxpr holds, at any depth."""
+    held = [*getattr(program, "consts", ())]
+    for eqn in program.eqns:
+        held += [atom.val for atom in eqn.invars if hasattr(atom, "val")]
+        held += packed_in(eqn.params["jaxpr"]) if "jaxpr" in eqn.params else []
+    return [array for array in held if np.ndim(array) == 3]
+
+
+@pytest.mark.parametrize("kind", [np.array, jnp.array])
+def test_input_shapes_share_one_packed_copy_which_goes_with_them(kind):
+    w = kind(_random.standard_normal((3, 3, 16, 90), np.float32))
+    serve = jax.jit(jk.accelerate(lambda x: conv(x, w)))
+    for x in (X, X[:1]):
+        assert_trees_close(serve(x), conv(x, w))
+    (first,), (second,) = (packed_in(serve.trace(x).jaxpr) for x in (X, X[:1]))
+    assert first is second
+    reference = weakref.ref(first)
+    del serve, first, second
+    gc.collect()
+    assert reference() is None
+
+
+def test_a_numpy_array_that_has_changed_is_packed_anew():
+    w = _random.standard_normal((3, 3, 16, 90), np.float32)
+    before = jax.jit(jk.accelerate(lambda x: conv(x, w)))
+    y = before(X).block_until_ready()
+    w[2, 1, 7, 45] += 1
+    assert_trees_close(jax.jit(jk.accelerate(lambda x: conv(x, w)))(X), conv(X, w))
+    np.testing.assert_array_equal(before(X), y)
 
 
 def test_without_jit_changed_weights_are_seen_and_nothing_is_compiled_again(caplog):

@@ -180,13 +180,12 @@ class Convolution(Op):
             return self
         return self.replace(axes=tuple(axes) or (Axis(1, 1),), in_per_group=inputs)
 
-    def prepared(self, w: np.ndarray, panel: int) -> tuple[Self, np.ndarray]:
-        """The op that takes "panels" in place of this ungrouped w, and those."""
+    def packed_weights(self, w: np.ndarray, panel: int) -> np.ndarray:
+        """The "panels" that an op with this `panel` takes in place of an ungrouped w."""
         w = np.moveaxis(w, (0, 1), (-1, -2)) if self.is_w_first else w
         w = w.astype(np.float32, copy=False).reshape(-1, self.out_per_group)
         w = np.pad(w, [(0, 0), (0, spare)]) if (spare := -self.out_per_group % panel) else w
-        op = self.replace(panel=panel, weights_first=False)
-        return op, w.reshape(len(w), -1, panel).swapaxes(0, 1).copy()
+        return w.reshape(len(w), -1, panel).swapaxes(0, 1).copy()
 
     def around_kernel(self, run: Callable[[Self, Arrays], Arrays], arrays: Arrays) -> Arrays:
         if not self.x_first:

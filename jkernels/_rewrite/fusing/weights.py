@@ -1,5 +1,8 @@
 """Spares each call the work on its weights: transposing them, and packing those that are known."""
 
+import functools
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -78,7 +81,7 @@ def pack_weights(graph: Graph) -> None:
         if node.op and node in graph.nodes:
             op, operands = _packed(graph, node) or (node.op, node.operands)
             rows = (name for name, kind in op.epilogue.operands.items() if kind != "residual")
-            operands |= {name: _folded(operands[name]) for name in rows}
+            operands |= {name: _folded(graph, operands[name]) for name in rows}
             if operands != node.operands:
                 found = layer.bind(graph, node, op, node.params["results"], operands)
                 graph.replace(node.outputs, found)
@@ -88,19 +91,31 @@ def _packed(graph: Graph, node: Node) -> tuple[Forward, dict[str, Value]] | None
     op, operands, target = node.op, node.operands, graph.target
     if not isinstance(op, Forward) or "w" not in operands or not target.takes_networks:
         return None
-    if op.weight_axes or (w := constants.array(operands.pop("w"))) is None:
+    if op.weight_axes or not constants.is_known(w := operands.pop("w")):
         return None
     problem = target.problem(op, "x", operands["x"].aval).replace(has_constant_weights=True)
     configuration = target.best(problem).configuration
     if not (panel := configuration.kernel.panel(problem, configuration)):
         return None
-    op, panels = op.prepared(w, panel)
-    return op, operands | {"panels": constant(panels)}
+    pack = functools.partial(op.packed_weights, panel=panel)
+    if graph.target.has_steady_state:
+        panels = _derived(graph, w, pack)
+    else:
+        panels = constant(constants.shared(pack(constants.array(w))))
+    return op.replace(panel=panel, weights_first=False), operands | {"panels": panels}
 
 
-def _folded(row: Value) -> Value:
+def _folded(graph: Graph, row: Value) -> Value:
     """In the type of sums. `checkify` must see where a number that is not finite came from."""
-    if not row.producer or (array := constants.array(row)) is None:
+    if not row.producer or not constants.is_known(row):
         return row
-    array = array.astype(sum_dtype(array.dtype))
+    widen = functools.partial(np.array, dtype=sum_dtype(row.aval.dtype), order="C")
+    if graph.target.has_steady_state:
+        return _derived(graph, row, widen)
+    array = widen(constants.array(row))
     return constant(array) if np.isfinite(array).all() else row
+
+
+def _derived(graph: Graph, source: Value, convert: Callable[[np.ndarray], np.ndarray]) -> Value:
+    like = convert(np.zeros(source.shape, source.aval.dtype))
+    return graph.add_input(like, constants.Derived(source, convert))

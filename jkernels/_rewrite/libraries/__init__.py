@@ -42,10 +42,7 @@ def accelerated(fn: Callable[..., Any], stage: Stage) -> Any:
 
 
 def _call(fn: Callable[..., Any], args: tuple, kwargs: dict, stage: Stage) -> Any:
-    config: Any = jax.config
-    if config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs:
-        return fn(*args, **kwargs)  # These are for finding the operation at fault.
-    return state.call(fn, args, kwargs, stage)
+    return fn(*args, **kwargs) if trace.is_debugging() else state.call(fn, args, kwargs, stage)
 
 
 def _library(kind: type) -> str | None:
@@ -78,7 +75,7 @@ def _subclass(base: Any, stage: Stage) -> type:
         "__reduce_ex__": lambda self, _: (_as_model, (_view(self, base), stage)),
     }
     if library == "keras":
-        members |= keras.members(base, f"_jkernels_{hash(stage)}")
+        members |= keras.members(base, stage, lambda model: _view(model, base))
     if library == "flax.linen":
 
         @functools.wraps(base.apply)

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jkernels._rewrite import trees
+from jkernels._rewrite import steady, trace, trees
+from jkernels._rewrite.stage import Stage
+from jkernels._rewrite.target import Target
 
 _COMPILED_STEPS = ("train_function", "test_function", "predict_function")
 
@@ -23,21 +25,12 @@ def model_of_loop(fn: Any) -> Any:
     return model if getattr(model, name, None) == fn and hasattr(keras.Model, name) else None
 
 
-def as_predicted(fn: Any, args: tuple) -> tuple[Callable[..., Any], tuple]:
-    """A model, or its `predict`, as Keras runs it: with its variables among the arguments."""
-    keras, is_predict = sys.modules.get("keras"), getattr(fn, "__name__", "").startswith("predict")
-    model = (model_of_loop(fn) if is_predict else None) or fn
-    if not keras or not isinstance(model, keras.Layer):
-        return fn, args
-
-    def predicted(values: list[Any], *args: Any, **kwargs: Any) -> Any:
-        with keras.StatelessScope(zip(variables, values, strict=True), initialize_variables=False):
-            for option in ("batch_size", "verbose", "steps", "callbacks") if is_predict else ():
-                kwargs.pop(option, None)
-            return model(*args, **kwargs)
-
-    variables = list(model.variables)
-    return predicted, ([variable.value for variable in variables], *args)
+def as_predicted(fn: Any) -> Callable[..., Any]:
+    """For a model's `predict`, what that calls on each batch."""
+    if not getattr(fn, "__name__", "").startswith("predict") or not (model := model_of_loop(fn)):
+        return fn
+    options = "batch_size", "verbose", "steps", "callbacks"
+    return lambda *args, **kwargs: model(*args, **{k: kwargs[k] for k in kwargs.keys() - options})
 
 
 def refuse_new_arrays(model: Any, before: dict[str, Any]) -> None:
@@ -47,14 +40,47 @@ def refuse_new_arrays(model: Any, before: dict[str, Any]) -> None:
         raise TypeError("the method keeps an array in an attribute, which would outlive its trace")
 
 
-def members(base: type, key: str) -> dict[str, Any]:
+def members(base: Any, stage: Stage, original: Callable[[Any], Any]) -> dict[str, Any]:
     """An accelerated model saves under the original's class, but has compiled steps of its own."""
     if (backend := sys.modules["keras"].backend.backend()) != "jax":
         raise TypeError(
             f"this Keras model runs on {backend}; set KERAS_BACKEND=jax to accelerate it"
         )
-    steps = {step: _compiled_step(f"{key}_{step}") for step in _COMPILED_STEPS}
-    return {"__class__": property(lambda _: base), **steps}
+
+    def make_predict_function(self: Any, force: bool = False) -> None:
+        if self.predict_function is None or force:
+            base.make_predict_function(self, force)
+            if _predicts_in_one_cpu_step(self):
+                self.predict_function = _with_packed(self.predict_function, original(self), stage)
+
+    found: dict[str, Any] = {"__class__": property(lambda _: base)}
+    found |= {step: _compiled_step(f"_jkernels_{hash(stage)}_{step}") for step in _COMPILED_STEPS}
+    if (
+        getattr(base, "make_predict_function", None)
+        is sys.modules["keras"].Model.make_predict_function
+    ):
+        found["make_predict_function"] = make_predict_function
+    return found
+
+
+def _predicts_in_one_cpu_step(model: Any) -> bool:
+    keras = sys.modules["keras"]
+    is_one_step = model.jit_compile and not model.run_eagerly and model.steps_per_execution == 1
+    is_plain = keras.distribution.distribution() is None and not keras.config.is_nnx_enabled()
+    return is_one_step and is_plain and jax.default_backend() == "cpu"
+
+
+def _with_packed(function: Callable[..., Any], model: Any, stage: Stage) -> Callable[..., Any]:
+    """A `predict_function` that packs the weights only when they have changed."""
+
+    def step(state: Any, batch: Any) -> tuple[Any, Any]:
+        outputs, non_trainable = model.predict_step(state, batch)
+        return outputs, (state[0], non_trainable)
+
+    run = steady.jit(step, Target("cpu", stage.implementation, stage.tuning))
+    return lambda state, batches: (
+        function(state, batches) if trace.is_debugging() else run(state, next(batches))
+    )
 
 
 def _compiled_step(key: str) -> property:

@@ -34,7 +34,7 @@ def read(graph: Graph, node: Node) -> Layer | str:
     sides = [side for side in (1, 0) if constants.is_stored(node.inputs[side])]
     if not sides and (batch or types[1].ndim != 2 or [*summed] != [types[0].ndim - 1]):
         return "both operands are computed, as in attention"
-    sides.sort(key=lambda side: constants.array(node.inputs[side]) is None)
+    sides.sort(key=lambda side: not constants.is_known(node.inputs[side]))
     found = [_with_weights(graph, node, side) for side in sides or [1]]
     layers = [layer for layer in found if isinstance(layer, Layer)]
     return max(layers, key=lambda layer: len(layer.operands)) if layers else found[0]

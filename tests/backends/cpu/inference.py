@@ -92,7 +92,7 @@ def _drawn(fused):
 def _prepared(op, arrays, panel):
     if not panel:
         return op, arrays
-    op, panels = op.prepared(arrays["w"], panel)
+    op, panels = op.replace(panel=panel, weights_first=False), op.packed_weights(arrays["w"], panel)
     return op, {name: a for name, a in arrays.items() if name != "w"} | {"panels": panels}
 
 
