@@ -86,7 +86,9 @@ void TakeBuffers(Words& w, Operands& o, const Kernel& kernel, Convolution& p,
     p.finds_dbias = !!o.Take(w, kDbias, "dbias", p.weight_batch * SourceChannels(p), Type::kF32);
     o.TakeNonlinearity(w);
   } else {
-    o.TakeChannelSteps(w, TargetChannels(p), p.weight_batch), TakeTarget(w, o, targets);
+    const Index channels = TargetChannels(p);
+    o.TakeChannelSteps(w, channels, kernel.packs ? p.target_per_group : channels, p.weight_batch);
+    TakeTarget(w, o, targets);
     p.has_residual = !!o[kResidual];
     p.finds_derivative = !!o.Take(w, kDerivative, "derivative", targets, o[kTarget].type);
   }
@@ -173,7 +175,7 @@ Plan ReadNormalisation(Words& w, Operands& o, const Machine& machine) {
   o.Take(w, kMoments, "moments", moments, Type::kF32),
       o.Take(w, kResidual, "residual", count, type);
   o.Take(w, kTarget, p.backward ? "dx" : "y", count, type);
-  o.TakeChannelSteps(w, channels, p.weight_batch), o.TakeNonlinearity(w);
+  o.TakeChannelSteps(w, channels, channels, p.weight_batch), o.TakeNonlinearity(w);
   Require(o.pairs() + !!o[kBias] <= 1 && !o[kDivides], "it takes only one scale and one shift");
   if (p.backward) {
     o.Take(w, kForwardInput, "x", count, type), o.Take(w, kDerivative, "dresidual", count, type);

@@ -27,8 +27,8 @@ const Slot& Operands::Take(Words& words, Role role, std::string_view name, Index
   return slots_[role] = {NumberIn(text, 0, kMaxStep), count, type};
 }
 
-void Operands::TakeChannelSteps(Words& words, Index channels, Index weight_batch) {
-  channels_ = channels, pair_step_ = channels * weight_batch;
+void Operands::TakeChannelSteps(Words& words, Index channels, Index stretch, Index weight_batch) {
+  stretch_ = stretch, pair_step_ = channels * weight_batch;
   Take(words, kBias, "bias", pair_step_);
   if (!words.Has("scale")) return;
   pairs_ = words.Size("pairs");
@@ -92,7 +92,7 @@ Arrays Operands::Bind(const std::vector<Buffer>& buffers, const Microkernels& uk
   a.target = is_backward ? Output{data[kTarget], slots_[kTarget].type} : a.epilogue;
   a.forward_input = input(kForwardInput), a.stored_weights = input(kWeights);
   a.weights = widens_weights ? widened(kWeights, false) : floats(kWeights);
-  const bool is_ragged = channels_ % uk.lanes;
+  const bool is_ragged = stretch_ % uk.lanes;
   a.steps = {widened(kBias, is_ragged),
              widened(kScale, is_ragged),
              widened(kShift, is_ragged),

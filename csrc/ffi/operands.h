@@ -54,7 +54,8 @@ class Operands {
   const Slot& Take(Words&, Role, std::string_view name, Index count, Type only = Type::kOther);
   const Slot& operator[](Role role) const { return slots_[role]; }
 
-  void TakeChannelSteps(Words&, Index channels, Index weight_batch);
+  // A kernel's vectors start at multiples of `stretch` channels, and at whole vectors after those.
+  void TakeChannelSteps(Words&, Index channels, Index stretch, Index weight_batch);
   void TakeNonlinearity(Words&);
   // Prepared weights, in panels of a width that the words give. Returns whether the ISA's is that.
   bool TakePanels(Words&, Index depth, Index columns, const Microkernels&);
@@ -72,7 +73,7 @@ class Operands {
   Activation activation_;
   Clamp clamp_;
   bool saves_output_ = false;  // whether the backward pass gets y, and not the derivative
-  Index pairs_ = 0, channels_ = 0, pair_step_ = 0;
+  Index pairs_ = 0, stretch_ = 0, pair_step_ = 0;
   Index foreign_panel_ = 0, depth_ = 0, columns_ = 0;
 };
 
