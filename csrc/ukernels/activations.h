@@ -19,8 +19,7 @@ JK_INLINE Vec ExpOfMinus(Vec t) {
 }
 
 JK_INLINE Vec Logistic(Vec u) {
-  const Vec t = AtMost(AtLeast(u, Splat(-87.0f)), Splat(87.0f));
-  return u < -87.0f ? Vec{} : 1.0f / (ExpOfMinus(t) + 1.0f);
+  return u < -87.0f ? Vec{} : 1.0f / (ExpOfMinus(AtMost(u, Splat(87.0f))) + 1.0f);
 }
 
 JK_INLINE Vec Abs(Vec z) { return BitCast<Vec>(BitCast<Words>(z) & 0x7fffffff); }

@@ -117,6 +117,13 @@ void WriteAs(const float* from, Index pitch, const Output& out, const Rows& r) {
   const Type cast_before = out.activation.cast_before, cast_after = out.activation.cast_after;
   const void* const residual = out.residual;
   void *const values = out.data, *const derivatives = out.derivative;
+  // An activation alone is the usual case, and a quarter faster without the tests for the rest.
+  const bool has_cast = cast_before != Type::kF32 || cast_after != Type::kF32;
+  if (kIsTuned && kType == Type::kF32 && !(has_cast || residual || clamped || derivatives)) {
+    return ForEachVector(r, pitch, [&](Index at, Index own, Index n) JK_LAMBDA {
+      StoreAs<kType>(values, at, Function::At(Load(from + own), alpha).value, n);
+    });
+  }
   ForEachVector(r, pitch, [&](Index at, Index own, Index n) JK_LAMBDA {
     Vec z = RoundedTo(cast_before, Load(from + own));
     if (residual) z += LoadAs<kType>(residual, at, n);
