@@ -11,7 +11,7 @@ execute_process(
 list(GET JAXLIB 0 JAXLIB_VERSION)
 list(GET JAXLIB 1 JAXLIB_DIR)
 
-add_library(jkernels MODULE ffi/handlers.cc ffi/simulation.cc ffi/version1.cc)
+add_library(jkernels MODULE ffi/estimate.cc ffi/handlers.cc ffi/simulation.cc ffi/version1.cc)
 set_target_properties(jkernels PROPERTIES PREFIX lib SUFFIX .so)
 target_compile_definitions(jkernels PRIVATE JK_JAXLIB_VERSION="${JAXLIB_VERSION}")
 target_include_directories(jkernels SYSTEM PRIVATE ${JAXLIB_DIR}/include)

@@ -49,14 +49,14 @@ def confine(count: int) -> None:
 
 def wake_seconds() -> float:
     """From asking a sleeping thread to work until it does."""
-    measure = ctypes.CDLL(library.path()).jkernels_wake_seconds
+    measure = library.opened().jkernels_wake_seconds
     measure.restype = ctypes.c_double
     return measure()
 
 
 def simulate(threads: int, wake: float) -> Totals:
     """Starts afresh with so many threads, or with 0 stops. Returns the totals until now."""
-    function = ctypes.CDLL(library.path()).jkernels_simulate
+    function = library.opened().jkernels_simulate
     function.argtypes, function.restype = (ctypes.c_int64, ctypes.c_double), Totals
     return function(threads, wake)
 

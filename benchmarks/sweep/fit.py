@@ -12,10 +12,9 @@ from benchmarks.sweep import cases, with_jax
 from jkernels._backends.cpu import choice, cost
 
 Timing = tuple[cost.Terms, float]  # a candidate's work, and its nanoseconds
-Rates = dict[tuple[str, str], float]
+Rates = dict[str, float]
 
 SHARED_ERROR = 0.7  # the part that is forgiven of an error which all of a call's candidates share
-LEAST_SHARE = 0.03  # A rate is dropped if it is never more of a time than this.
 
 
 def calls(path: Path) -> list[list[Timing]]:
@@ -60,12 +59,7 @@ def fit(calls: list[list[Timing]]) -> Rates:
         f_scale=0.3,
         max_nfev=40,
     ).x
-    is_kept = np.quantile(shares * rates, 0.9995, axis=0) > LEAST_SHARE
-    return {
-        k: float(f"{r:.2g}")
-        for k, r, kept in zip(keys, rates * scales, is_kept, strict=True)
-        if kept
-    }
+    return {key: float(f"{rate:.2g}") for key, rate in zip(keys, rates * scales, strict=True)}
 
 
 def regret(call: list[Timing], rates: Rates) -> float:
@@ -77,11 +71,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep.fit", description=__doc__)
     parser.add_argument("files", nargs="+", type=Path, help="each a sweep.json from this machine")
     found = [call for path in parser.parse_args().files for call in calls(path)]
-    rates, tables = fit(found), dict[str, dict[str, float]]()
-    for (table, unit), rate in sorted(rates.items(), key=lambda item: item[0][0]):
-        tables.setdefault(table, {})[unit] = rate
+    rates = fit(found)
     mean = statistics.geometric_mean(regret(call, rates) for call in found)
-    print(f"# The cheapest takes {mean:.2f}x the time of the best.\nRATES = {tables}")
+    print(f"# The cheapest takes {mean:.2f}x the time of the best.\nRATES = {rates}")
 
 
 if __name__ == "__main__":

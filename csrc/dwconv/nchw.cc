@@ -48,6 +48,26 @@ struct NchwPlan : Operator {
   }
 
   void Run(const Arrays&, const Pool&) const override;
+
+  Cost cost() const override {
+    const auto& [d_axis, h_axis, w_axis] = p.axes;
+    const double planes = Images(p) * TargetChannels(p), blocks = planes * regions.count();
+    const double staged = blocks * p.source_per_group * min(rows, d_axis.source * h_axis.source);
+    const Index vectors = CeilDiv(CeilDiv(w_axis.target, w_axis.input_dilation), uk.lanes);
+    const double lines =
+        Passes(p) * planes * p.source_per_group * RealPairs(d_axis) * w_axis.taps * vectors;
+    Cost c = ArrayCost(p, uk.lanes);
+    c.products = lines * RealPairs(h_axis);
+    c.bytes *= 1.5;  // Rows are short streams.
+    c.loads = c.products / 4 * (h_axis.taps <= h_axis.stride || h_axis.dilation > 1);
+    c.steps = (IsSequence(p) ? lines / uk.tile : lines * CeilDiv(h_axis.target, uk.tile)) +
+              4 * blocks * (1 + Passes(p));
+    c.moves += staged * w_axis.stride * phase_pitch / uk.lanes;
+    c.scalars = (w_axis.stride > 2) * staged * w_axis.stride * phase_pitch +
+                (w_axis.input_dilation > 2) * Passes(p) * planes * TargetPixels(p) +
+                4.0 * Passes(p) * p.weight_batch * Weights(p);
+    return c;
+  }
 };
 
 class NchwWorker : public Worker {

@@ -100,6 +100,27 @@ struct NhwcPlan : Operator {
 
   void Run(const Arrays&, const Pool&) const override;
 
+  Cost cost() const override {
+    const Axis& row = p.axes[2];
+    const Index channels = TargetChannels(p), inputs = p.source_per_group;
+    const double vectors = Images(p) * CeilDiv(channels, uk.lanes);
+    const double lines = Passes(p) * vectors * inputs * RealPairs(p.axes[0]) * RealPairs(p.axes[1]);
+    const double sources = vectors * min<double>(regions.count() * reach, 2 * SourcePixels(p));
+    Cost c = ArrayCost(p, uk.lanes);
+    c.products = lines * RealPairs(row);
+    c.loads = c.products / 2 * (inputs > 1 || (row.dilation > 1 && gap == row.input_dilation));
+    c.steps = lines * CeilDiv(row.target, uk.tile * gap) * gap * min(row.taps, row.stride) +
+              vectors * TargetPixels(p) / row.target;
+    c.moves +=
+        Passes(p) * vectors * TargetPixels(p) + staged * sources * (expands_groups ? inputs : 1);
+    c.scalars =
+        Passes(p) * (1 + p.finds_dw + expands_groups) * double(p.weight_batch) * Weights(p) +
+        expands_groups * (inputs > 2 * p.target_per_group) * sources * inputs;
+    c.transposes = Images(p) * (SourceView(p).Transposes(SourceChannels(p), uk.lanes) +
+                                Passes(p) * TargetView(p).Transposes(channels, uk.lanes));
+    return c;
+  }
+
  private:
   Index Reaches(const Sizes& size) const {
     return Reach(p.axes[0], size[0]) * Reach(p.axes[1], size[1]) * Reach(p.axes[2], size[2]);

@@ -55,6 +55,15 @@ struct FftPlan : Operator {
 
   void Run(const Arrays&, const Pool&) const override;
 
+  Cost cost() const override {
+    const double samples =
+        double(Channels()) * (2 * pairs + runs) * size * (p.source_per_group + 1);
+    Cost c = ArrayCost(p, uk.lanes);
+    c.loops = 2, c.moves += samples * std::log2(size) / uk.lanes / 2;
+    c.scalars = samples * (1.5 + (!p.channels_first && TargetChannels(p) > 1));
+    return c;
+  }
+
   Index Channels() const { return p.weight_batch * TargetChannels(p); }
 
  private:
@@ -387,6 +396,12 @@ struct FftPasses : Operator {
 
   void Run(const Arrays& arrays, const Pool& pool) const override {
     for (const Plan& pass : passes) pass->Run(arrays, pool);
+  }
+
+  Cost cost() const override {
+    Cost c;
+    for (const Plan& pass : passes) c = c + pass->cost();
+    return c;
   }
 };
 

@@ -94,6 +94,29 @@ struct FirPlan : Operator {
 
   void Run(const Arrays&, const Pool&) const override;
 
+  Cost cost() const override {
+    const double frames = double(p.weight_batch) * blocks,
+                 pairs = Passes(p) * frames * TargetChannels(p) * p.source_per_group;
+    const Index last = frame.At(frame.images - 1, block[0] - 1, block[1] - 1) + block[2];
+    const Index vectors =
+        CeilDiv(last, kFirTile * step) * kFirTile * CeilDiv(min(step, last), lanes);
+    const double sources = p.groups * p.source_per_group * CeilDiv(p.target_per_group, part);
+    const double planes =
+        frames * (sources * source_planes + Passes(p) * TargetChannels(p) * target_planes);
+    const double woven =
+        p.channels_first ? 1 : min<Index>(max(SourceChannels(p), TargetChannels(p)), lanes);
+    const Axis& row = p.axes[2];
+    Cost c = ArrayCost(p, lanes);
+    c.products = pairs * vectors * taps.size() / 2;
+    c.loads = (1.5 + p.finds_dw) * pairs * vectors * offsets.size();
+    c.loops += p.finds_dw, c.scalars = (1 + 3.0 * p.finds_dw * runs) * p.weight_batch * Weights(p);
+    c.moves += (planes * frame.volume() + FloatsMoved(p) / 2) / lanes;
+    c.transposes = (woven * row.stride * row.input_dilation > 4) * planes * frame.volume() / lanes;
+    c.steps = planes * frame.volume() / frame.sizes[2] / woven +
+              pairs * (p.finds_dw ? taps.size() : 1) / Passes(p);
+    return c;
+  }
+
   Range Part(Index number) const {
     if (part > p.target_per_group) return Range{0, TargetChannels(p)}.Part(number, part);
     const Index each = parts / p.groups, first = number / each * p.target_per_group;

@@ -4,6 +4,8 @@
 // A task is a block of pixels by a slice of output channels. Its windows are read where they lie,
 // through a table of pointers, and its weights in packed panels. The multiply-add units bound it,
 // unless there are so few pixels that reading the weights does.
+#include <cmath>
+
 #include "igemm/product.h"
 #include "runtime/kernels.h"
 
@@ -49,6 +51,33 @@ struct IgemmPlan : Operator {
   }
 
   void Run(const Arrays&, const Pool&) const override;
+
+  Cost cost() const override {
+    const Index vectors = CeilDiv(p.target_per_group, uk.lanes), groups = p.weight_batch * p.groups;
+    const double targets = Images(p) * p.groups * TargetPixels(p);
+    Cost c = ArrayCost(p, uk.lanes) + WeightCost(p, uk.lanes);
+    double depth = 0;
+    for (const Phase& phase : phases) {
+      const double rows = double(groups) * phase.grid.count();
+      depth += rows * phase.depth;
+      c.steps += rows * phase.starts.size() * (0.4 + 3.0 / phase.grid.sizes[2]);
+      c.steps += (phases.size() > 1) * rows * (1 + 8.0 / phase.grid.sizes[2]);
+      c.transposes +=
+          !!phase.depth * Images(p) * SourceView(p).Transposes(p.source_per_group, uk.lanes);
+    }
+    // A tile skips a tap if all its rows read padding, which holds for about half of those that do.
+    const double real = Images(p) * SourceChannels(p) * RealPairs(p.axes[0]) *
+                        RealPairs(p.axes[1]) * RealPairs(p.axes[2]);
+    depth = std::sqrt(depth * real);
+    c.products = depth * vectors, c.loads = depth * (vectors * uk.lanes % uk.panel > 0);
+    c.moves += 1.5 * targets * vectors;
+    if (p.channels_first && phases.size() > 1) {
+      c.scalars = targets * p.target_per_group;
+    } else {
+      c.transposes += Images(p) * TargetView(p).Transposes(p.target_per_group, uk.lanes);
+    }
+    return c;
+  }
 };
 
 class IgemmWorker : public Worker {

@@ -74,6 +74,13 @@ struct PackedPlan : Operator {
     if (copies_w) MirrorWeights({p, arrays}, machine, pool, copy), own.stored_weights = {copy};
     if (of_target) of_target->Run(own, pool);
   }
+
+  Cost cost() const override {
+    Cost copies;
+    copies.loops = copies_w + copies_dw;
+    copies.scalars = copies.loops * p.weight_batch * Weights(p);
+    return copies + (of_dw ? of_dw->cost() : Cost()) + (of_target ? of_target->cost() : Cost());
+  }
 };
 
 }  // namespace

@@ -28,6 +28,16 @@ struct Slice {
   Index channel(const Convolution& p) const { return group * p.target_per_group + columns.first; }
 };
 
+// That of bringing all the weights to the multiply-add units once.
+inline Cost WeightCost(const Convolution& p, Index lanes) {
+  const double rows = double(p.weight_batch) * p.groups * Taps(p) * p.source_per_group;
+  const double vectors = rows * CeilDiv(p.target_per_group, lanes);
+  Cost c;
+  c.bytes = vectors * lanes * sizeof(float), c.moves = !p.is_prepared * vectors;
+  c.transposes = (!p.is_prepared && (p.planar_weights || p.mirrors_weights)) * vectors;
+  return c;
+}
+
 class Panels {
  public:
   Panels(const Problem& p, const Microkernels& uk, Workspace& workspace)

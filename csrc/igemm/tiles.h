@@ -16,6 +16,21 @@ inline Grid TileGrid(const Convolution& p) {
   return {p.batch, {1, CeilDiv(p.axes[1].target, 4), CeilDiv(p.axes[2].target, 4)}};
 }
 
+// That of a pass's products, and of the transforms of so many tiles on both sides.
+inline Cost TileCost(const Convolution& p, Index lanes) {
+  constexpr double kMovesPerTransform = 3;
+  const double cells = double(p.weight_batch) * p.groups * TileGrid(p).count() * kPlanes;
+  const Index sources = CeilDiv(p.source_per_group, lanes),
+              targets = CeilDiv(p.target_per_group, lanes);
+  Cost c = ArrayCost(p, lanes);
+  c.products = cells * p.source_per_group * targets, c.steps = cells / 2;
+  c.moves += kMovesPerTransform * cells * (sources + targets);
+  c.transposes = 2 * Images(p) *
+                 (SourceView(p).Transposes(p.source_per_group, lanes) +
+                  TargetView(p).Transposes(p.target_per_group, lanes));
+  return c;
+}
+
 class Tiles {
  public:
   // The transforms read whole vectors.

@@ -53,6 +53,20 @@ struct WgradPlan : Operator {
   }
 
   void Run(const Arrays&, const Pool&) const override;
+
+  Cost cost() const override {
+    const double pixels = double(p.weight_batch) * p.groups * phase.grid.count();
+    const Index vectors = CeilDiv(outputs, uk.lanes), inputs = forward.source_per_group;
+    const double stored = double(p.weight_batch) * p.groups * phase.depth * vectors;
+    Cost c = ArrayCost(p, uk.lanes);
+    c.products = pixels * phase.starts.size() * RoundUp(depth, kTileRows) * vectors;
+    c.loads = pixels * phase.depth * (vectors * uk.lanes % uk.panel > 0);
+    c.steps = pixels * phase.starts.size() * (0.4 + 3.0 / phase.grid.sizes[2]);
+    c.moves += pixels * vectors * rows.parts * segments.parts + stored * (split.runs + 1);
+    c.transposes = Images(p) * (SourceView(forward).Transposes(inputs, uk.lanes) +
+                                TargetView(forward).Transposes(outputs, uk.lanes));
+    return c;
+  }
 };
 
 class WgradWorker : public Worker {

@@ -51,6 +51,13 @@ struct WinogradPlan : Operator {
 
   void Run(const Arrays&, const Pool&) const override;
 
+  Cost cost() const override {
+    const Cost weights = WeightCost(p, uk.lanes);
+    Cost c = TileCost(p, uk.lanes) + weights;
+    c.moves += weights.bytes / sizeof(float) / uk.lanes * (keeps_weights ? 2 : 2 * blocks.count());
+    return c;
+  }
+
  private:
   Schedule ScheduleOf(bool keeps) const {
     const Index depth = p.source_per_group, all = RoundUp(p.target_per_group, uk.panel);

@@ -53,6 +53,13 @@ struct WinogradWgradPlan : Operator {
   }
 
   void Run(const Arrays&, const Pool&) const override;
+
+  Cost cost() const override {
+    const double rows = double(p.weight_batch) * SourceChannels(of_x) * kPlanes;
+    Cost c = TileCost(of_x, uk.lanes);
+    c.moves += rows * CeilDiv(of_x.target_per_group, uk.lanes) * blocks.count();
+    return c;
+  }
 };
 
 // Whether the direct product must do it all again.

@@ -125,10 +125,21 @@ inline double FloatsMoved(const Convolution& p) {
                                              double(TargetPixels(p)) * TargetChannels(p) * targets);
 }
 
+inline double Images(const Convolution& p) { return p.weight_batch * p.batch; }
+inline int Passes(const Convolution& p) { return p.finds_target + p.finds_dw; }
+
+// What any kernel's pass costs.
+inline Cost ArrayCost(const Convolution& p, Index lanes) {
+  Cost c;
+  c.loops = 1, c.bytes = FloatsMoved(p) * max<Index>(Bytes(p.source_type), 4);
+  c.moves = (Bytes(p.source_type) == 2) * FloatsMoved(p) / lanes;
+  return c;
+}
+
 inline double Work(const Convolution& p) {
   const double pixels =
       double(p.batch * TargetPixels(p)) / Volume(Along(p.axes, &Axis::input_dilation));
-  const double weights = double(p.weight_batch) * Weights(p) * (p.finds_target + p.finds_dw);
+  const double weights = double(p.weight_batch) * Weights(p) * Passes(p);
   return pixels * weights + kWorkPerFloat * (FloatsMoved(p) + weights);
 }
 

@@ -76,6 +76,18 @@ inline Axis Transposed(const Axis& a) {
       a.target, a.source, a.taps, a.input_dilation, a.stride, a.dilation, Extent(a) - 1 - a.pad};
 }
 
+// The pairs of a target and a tap that reads no padding.
+inline double RealPairs(const Axis& given) {
+  const Axis a = given.input_dilation > 1 ? Transposed(given) : given;
+  double pairs = 0;
+  for (Index k = 0, at = -a.pad; k < a.taps; ++k, at += a.dilation) {
+    pairs += Range{CeilDiv(-at, a.stride), CeilDiv(a.source - at, a.stride)}
+                 .Within({0, a.target})
+                 .size();
+  }
+  return pairs;
+}
+
 // The sources that some targets read, including those in the padding.
 inline Range Reads(const Axis& a, Range targets) {
   return {CeilDiv(targets.first * a.stride - a.pad, a.input_dilation),

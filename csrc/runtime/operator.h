@@ -5,6 +5,7 @@
 #include <memory>
 #include <stdexcept>
 
+#include "runtime/cost.h"
 #include "runtime/pool.h"
 #include "ukernels/microkernels.h"
 
@@ -40,6 +41,8 @@ struct Operator {
 
   // It may throw bad_alloc.
   virtual void Run(const Arrays&, const Pool&) const = 0;
+  // Only those that compete for a layer count theirs.
+  virtual Cost cost() const { return {}; }
 };
 
 using Plan = std::unique_ptr<const Operator>;

@@ -78,6 +78,7 @@ struct RepairedPlan : Operator {
       : Operator(machine), shape(p), kernel(kernel), is_as_w(is_as_w) {}
 
   void Run(const Arrays&, const Pool&) const override;
+  Cost cost() const override { return plan->cost(); }
 };
 
 void RepairedPlan::Run(const Arrays& arrays, const Pool& pool) const {

@@ -56,7 +56,7 @@ class Simulation {
     }
     for (Index i = 0; i < count; ++i) {
       const double idle = simulated + clocks[i];
-      helpers_[i].leaves = idle < helpers_[i].tenure_ends ? idle + kLingerSeconds : 0;
+      helpers_[i].leaves = workers[i] && idle < helpers_[i].tenure_ends ? idle + kLingerSeconds : 0;
     }
     workers.clear();
     totals.in_tasks += Now() - start, totals.in_loops += end;

@@ -38,6 +38,12 @@ class View {
         is_planar_(channels_first && min(pixels, channels) > 1) {}
 
   // Whether it is channels-first, and would be otherwise if it were channels-last.
+  // The vectors of one image that are transposed, if so many channels are read at a time.
+  double Transposes(Index channels, Index lanes) const {
+    return is_planar() * double(channels_ / channels) * CeilDiv(channels, lanes) *
+           RoundUp(pixels_, lanes);
+  }
+
   bool is_planar() const { return is_planar_; }
 
   Index At(Index pixel, Index channel) const {

@@ -4,8 +4,7 @@ import functools
 import math
 
 from jkernels._backends.convolution import Problem
-from jkernels._backends.cpu import work
-from jkernels._backends.cpu.convolution import ConvolutionKernel
+from jkernels._backends.cpu.convolution import ConvolutionKernel, is_prepared
 from jkernels._backends.cpu.dwconv import NCHW, NHWC
 from jkernels._backends.cpu.fir import FFT, FIR
 from jkernels._backends.cpu.igemm import IGEMM, IGEMM_LAST, WINOGRAD
@@ -25,5 +24,5 @@ def nanoseconds(kernel: ConvolutionKernel, problem: Problem) -> float:
     own, _ = kernel.share(problem)
     if kernel.unsupported(own) or kernel.rounds_too_much(own):
         return math.inf
-    gains = kernel in (IGEMM, WINOGRAD) and work.is_prepared(own) and not own.op.channels_first
+    gains = kernel in (IGEMM, WINOGRAD) and is_prepared(own) and not own.op.channels_first
     return kernel.nanoseconds(own) / (PREPARED_GAIN if gains else 1)

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from jkernels._backends.convolution import Problem
-from jkernels._backends.cpu import cost, words
+from jkernels._backends.cpu import cost, library, words
 from jkernels._backends.cpu.native import LayerKernel
 from jkernels._backends.cpu.words import Words
-from jkernels._core import Arrays, Configuration
+from jkernels._core import Arrays, Configuration, sum_dtype
 
 XLA_MARGIN = 1.2  # A kernel also fuses the epilogue, which the cost model leaves out.
 
@@ -18,14 +18,26 @@ def is_nchw(problem: Problem) -> bool:
     return op.channels_first or problem.groups * op.in_per_group * op.out_per_group == 1
 
 
+def is_prepared(problem: Problem) -> bool:
+    """Whether `igemm` would find its weights packed."""
+    is_constant = bool(problem.op.panel or problem.has_constant_weights)
+    return is_constant and problem.groups == problem.weight_batch == 1
+
+
 class ConvolutionKernel(LayerKernel):
     packs = False  # whether it packs its weights, and so takes them in either order
+    takes_segments = False
 
     def descriptor(self, problem: Problem) -> Words:
         op = problem.op
         own = {name: getattr(problem, name) for name in ("weight_batch", "batch", "groups")}
         own |= {"inputs": op.in_per_group, "outputs": op.out_per_group}
         return own | {"channels_first": is_nchw(problem)} | words.of_axes(op.axes)
+
+    def unsupported(self, problem: Problem) -> str | None:
+        if problem.op.packed and not self.takes_segments:
+            return "it takes no segment_ids"
+        return super().unsupported(problem) or self._estimate(problem)[1]
 
     def view(self, problem: Problem) -> Problem:
         return problem.replace(op=problem.op.simplified(problem.groups))
@@ -35,11 +47,22 @@ class ConvolutionKernel(LayerKernel):
         return True
 
     def terms(self, problem: Problem) -> cost.Terms:
-        found = cost.terms(self.name, problem)
+        found, _ = self._estimate(problem)
         if problem.op.weights_first and not self.packs and not problem.has_constant_weights:
             passes = len({"y", "dx", "dw"}.intersection(problem.results))
-            found["xla", "transposed"] = passes * math.prod(problem.shape("w"))
+            return found + cost.Terms({"scalars": passes * math.prod(problem.shape("w"))})
         return found
+
+    def _estimate(self, problem: Problem) -> tuple[cost.Terms, str | None]:
+        """The library plans the pass without its epilogue."""
+        op, described = problem.op, self.descriptor(problem) | {"panel": None}
+        buffers = dict.fromkeys(("dy", "x") if op.is_backward else ("x", "y"), problem.dtype)
+        buffers |= {name: problem.dtype for name in problem.results if name == "dx"}
+        weights = "w", *(name for name in problem.results if name == "dw")
+        if self.packs and is_prepared(problem) and not op.is_backward:
+            weights, described["panel"] = ("panels",), library.load().best.panel
+        buffers |= dict.fromkeys(weights, sum_dtype(problem.dtype))
+        return cost.of_call(words.text([(self.library_name, described)], buffers))
 
     def nanoseconds(self, problem: Problem) -> float:
         return cost.nanoseconds(self.terms(problem))

@@ -3,9 +3,7 @@
 from typing import Any
 
 from jkernels._backends.convolution import Problem
-from jkernels._backends.cpu.convolution import ConvolutionKernel, is_nchw
-
-MAX_NCHW_STRIDE = 8
+from jkernels._backends.cpu.convolution import ConvolutionKernel
 
 
 class Dwconv(ConvolutionKernel):
@@ -25,19 +23,11 @@ class Nhwc(Dwconv):
     """It takes either layout, and transposes each channels-first block in cache."""
 
     name = "dwconv_nhwc"
+    takes_segments = True
 
 
 class Nchw(Dwconv):
     name = "dwconv_nchw"
-
-    def unsupported(self, problem: Problem) -> str | None:
-        if (
-            problem.op.packed
-            or not is_nchw(problem)
-            or problem.op.axes[-1].stride > MAX_NCHW_STRIDE
-        ):
-            return f"it takes channels-first strides up to {MAX_NCHW_STRIDE}, and no segment_ids"
-        return super().unsupported(problem)
 
 
 NHWC, NCHW = Nhwc(), Nchw()

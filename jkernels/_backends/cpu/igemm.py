@@ -21,11 +21,6 @@ class Igemm(ConvolutionKernel):
     name = "igemm"
     packs = True
 
-    def unsupported(self, problem: Problem) -> str | None:
-        if problem.op.packed:
-            return "it takes no segment_ids"
-        return super().unsupported(problem)
-
     def panel(self, problem: Problem, configuration: Configuration) -> int:
         is_one_matrix = problem.groups == problem.weight_batch == 1
         if problem.op.channels_first and self.view(problem).op.kernel != problem.op.kernel:
@@ -56,12 +51,6 @@ class Igemm(ConvolutionKernel):
 class Winograd(Igemm):
     name = "winograd"
 
-    def unsupported(self, problem: Problem) -> str | None:
-        op = problem.op
-        if op.kernel != (3, 3) or any(a.stride * a.dilation > 1 for a in op.axes):
-            return "it takes only 3x3 kernels with no stride or dilation"
-        return super().unsupported(problem)
-
     def rounds_too_much(self, problem: Problem) -> bool:
         """A causal layer's outputs must not feel later inputs, even in rounding."""
         is_causal = any((a.low, a.high) == (2, 0) for a in problem.op.axes)
@@ -83,7 +72,7 @@ class Transposing(Igemm):
 
     def terms(self, problem: Problem) -> cost.Terms:
         moved = sum(math.prod(problem.shape(name)) for name in ("x", "w", "y"))
-        return IGEMM.terms(self.last(problem)) + cost.Terms({("xla", "transposed"): moved})
+        return IGEMM.terms(self.last(problem)) + cost.Terms({"scalars": moved})
 
     def last(self, problem: Problem) -> Problem:
         return self.view(problem.replace(op=problem.op.replace(channels_first=False)))

@@ -56,14 +56,19 @@ def path() -> str | None:
 
 
 @functools.cache
+def opened() -> ctypes.CDLL:
+    return ctypes.CDLL(path())
+
+
+@functools.cache
 def load() -> Library:
-    if (found := path()) is None:
+    if path() is None:
         return Library(
             missing="its library was not built. That needs a C++17 compiler, whose errors you "
             "can see by installing jkernels again with pip's --verbose --no-cache-dir"
         )
     try:
-        library = ctypes.CDLL(found)
+        library = opened()
     except OSError as error:
         return Library(missing=f"its library could not be loaded ({error})")
     library.jkernels_jaxlib_version.restype = ctypes.c_char_p

@@ -58,7 +58,11 @@ class LibraryKernel(Kernel):
 
 
 class LayerKernel(LibraryKernel):
-    """It runs one layer. Its name, up to any comma, is the one that the library knows it by."""
+    """It runs one layer."""
+
+    @property
+    def library_name(self) -> str:
+        return self.name.partition(",")[0]
 
     @abc.abstractmethod
     def descriptor(self, problem: Problem) -> Words:
@@ -91,7 +95,7 @@ class LayerKernel(LibraryKernel):
 
     def layer(self, problem: Problem) -> tuple[str, Words]:
         own = self.descriptor(problem) | words.of_epilogue(problem.op.epilogue)
-        return self.name.partition(",")[0], own
+        return self.library_name, own
 
 
 def _with_affines(epilogue: Epilogue, arrays: Arrays) -> Arrays:

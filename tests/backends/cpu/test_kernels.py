@@ -253,4 +253,5 @@ def test_a_library_that_will_not_load_is_reported(monkeypatch, tmp_path):
     broken = tmp_path / "libjkernels.so"
     broken.write_text("for another processor")
     monkeypatch.setattr(library, "_FILE", str(broken))
+    monkeypatch.setattr(library, "opened", library.opened.__wrapped__)
     assert "could not be loaded" in library.load.__wrapped__().missing
