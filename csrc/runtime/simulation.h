@@ -33,7 +33,7 @@ class Simulation {
 
   // As Pool::Loop: a worker takes its own share of the tasks, and then its neighbours'.
   void Loop(Index count, Index tasks, const MakeWorker& make) {
-    const double start = Now(), simulated = start - totals.in_tasks + totals.in_loops;
+    const double start = Now(), simulated = start - saved_;
     std::vector<double> clocks(count);
     std::vector<Range> shares(count);
     std::vector<std::unique_ptr<Worker>> workers(count);
@@ -43,7 +43,7 @@ class Simulation {
       if (!is_awake) helpers_[i].tenure_ends = simulated + clocks[i] + kTenureSeconds;
       shares[i] = Range{0, tasks}.Share(i, count);
     }
-    double end = 0;
+    double end = 0, busy = 0;
     for (Index done = 0; done < tasks; ++done) {
       const Index i = std::min_element(clocks.begin(), clocks.end()) - clocks.begin();
       Index owner = i;
@@ -52,14 +52,17 @@ class Simulation {
       Workspace workspace(helpers_[i].arena);
       if (!workers[i]) workers[i] = make(workspace);
       workers[i]->Run(shares[owner].first++);
-      end = max(end, clocks[i] += Now() - before);
+      const double seconds = Now() - before;
+ busy += seconds, end = max(end, clocks[i] += seconds);
     }
     for (Index i = 0; i < count; ++i) {
       const double idle = simulated + clocks[i];
       helpers_[i].leaves = workers[i] && idle < helpers_[i].tenure_ends ? idle + kLingerSeconds : 0;
     }
     workers.clear();
-    totals.in_tasks += Now() - start, totals.in_loops += end;
+    const double real = Now() - start;
+ totals.in_calls -= real - busy;  // The simulation's own time does not count.
+ totals.in_tasks += busy, totals.in_loops += end, saved_ += real - end;
   }
 
  private:
@@ -70,6 +73,7 @@ class Simulation {
     double leaves = 0, tenure_ends = 0;
   };
   std::deque<Helper> helpers_;
+  double saved_ = 0;  // how far the simulated clock is behind the real one
 };
 
 }  // namespace jk
