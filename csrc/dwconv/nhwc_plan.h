@@ -95,7 +95,14 @@ struct NhwcPlan : Operator {
     regions = Regions(p.axes, size);
     reach = Reaches(size);
     split = WithRuns(p, parts, runs());
-    threads = machine.ThreadsFor(Work(p)), tasks = p.weight_batch * split.parts * split.runs;
+    threads = machine.ThreadsFor(Work(p));
+    // The runs fix the order of the sums, so only the channels are divided further for more
+    // threads.
+    if (const Index needed = CeilDiv(threads, p.weight_batch * split.runs); needed > parts) {
+      task_channels = block_channels * max<Index>(blocks / (2 * needed), 1);
+      split.parts = Range{0, channels}.Parts(task_channels, uk.lanes);
+    }
+    tasks = p.weight_batch * split.parts * split.runs;
   }
 
   void Run(const Arrays&, const Pool&) const override;
