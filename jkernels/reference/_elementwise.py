@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike, NDArray
 
 def add(*arrays: ArrayLike) -> NDArray:
     """The sum, with broadcasting."""
-    return np.sum(np.broadcast_arrays(*map(_wide, arrays)), axis=0)
+    return np.asarray(np.sum(np.broadcast_arrays(*map(_wide, arrays)), axis=0))
 
 
 def add_backward(dy: ArrayLike, *arrays: ArrayLike) -> tuple[NDArray, ...]:
