@@ -7,7 +7,8 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG -fno-tree-vectorize")
 set(KERNELS_DIR ${CMAKE_CURRENT_LIST_DIR})
 
 find_package(Threads REQUIRED)
-set(SOURCES block/block.cc dwconv/nchw.cc dwconv/nhwc.cc ffi/call.cc ffi/operands.cc
+set(SOURCES attention/attention.cc block/block.cc dwconv/nchw.cc dwconv/nhwc.cc
+            ffi/call.cc ffi/operands.cc
             fir/fft.cc fir/fir.cc igemm/doubts.cc igemm/igemm.cc igemm/packed.cc igemm/wgrad.cc
             igemm/winograd.cc igemm/winograd_wgrad.cc norm/moments.cc norm/norm.cc
             pool/backward.cc pool/pool.cc runtime/isa.cc runtime/pool.cc runtime/repair.cc

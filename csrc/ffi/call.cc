@@ -188,6 +188,61 @@ Plan ReadNormalisation(Words& w, Operands& o, const Machine& machine) {
   return PlanNorm(p, machine);
 }
 
+// Step i is the word `step<i>=<kind>`, with its number, its operand and that one's axes and
+// gradient.
+ScoreStep ReadScoreStep(Words& w, Operands& o, const Attention& p, int i) {
+  constexpr std::string_view kKinds[] = {"scale", "divisor", "bias", "mask", "softmax"};
+  const auto key = [&](const char* name) { return name + std::to_string(i); };
+  const auto kind = std::find(std::begin(kKinds), std::end(kKinds), w.Text(key("step")));
+  Require(kind != std::end(kKinds), "unknown step");
+  const ScoreStep step = {ScoreStep::Kind(kind - kKinds), w.Float(key("number"), 0),
+                          w.Flag(key("has_batch")), w.Flag(key("has_heads")),
+                          w.Flag(key("has_queries"))};
+  const bool is_bias = step.kind == ScoreStep::kBias;
+  if (!is_bias && step.kind != ScoreStep::kMask) return step;
+  const Index count =
+      Count({p.weight_batch, step.has_batch ? p.batch : 1, step.has_heads ? p.heads : 1,
+             step.has_queries ? p.queries : 1, p.keys});
+  Require(!!o.Take(w, Role(kStepOperands + i), key("operand"), count,
+                   is_bias ? Type::kF32 : Type::kBool),
+          kMissing);
+  if (is_bias && p.backward) {
+    const Index scores = Count({p.weight_batch, p.batch, p.heads, p.queries, p.keys});
+    o.Take(w, Role(kStepGradients + i), key("doperand"), scores, Type::kF32);
+  }
+  return step;
+}
+
+Plan ReadAttention(Words& w, Operands& o, const Machine& machine) {
+  Attention p = {
+      o.is_backward = w.Has("dy"), w.Size("weight_batch"), w.Size("batch"), w.Size("heads"),
+      w.Size("queries"),           w.Size("keys"),         w.Size("width"), w.Size("value_width")};
+  const auto take = [&](Role role, const char* name, Index length, Index width) {
+    const Index count = Count({p.weight_batch, p.batch, length, p.heads, width});
+    Require(!!o.Take(w, role, name, count, Type::kF32), kMissing);
+  };
+  take(kForwardInput, "x", p.queries, p.width);
+  take(kWeights, "k", p.keys, p.width);
+  take(kValues, "v", p.keys, p.value_width);
+  take(p.backward ? kSource : kTarget, p.backward ? "dy" : "y", p.queries, p.value_width);
+  if (p.backward) {
+    take(kTarget, "dx", p.queries, p.width);
+    take(kDw, "dk", p.keys, p.width);
+    take(kDvalues, "dv", p.keys, p.value_width);
+  }
+  for (int i = 0; i < kMaxScoreSteps && w.Has("step" + std::to_string(i)); ++i) {
+    p.steps.push_back(ReadScoreStep(w, o, p, i));
+  }
+  return PlanAttention(p, machine);
+}
+
+// That of an op which is no convolution, or null.
+auto ReaderOf(std::string_view kernel) -> Plan (*)(Words&, Operands&, const Machine&) {
+  if (kernel == "max_pool" || kernel == "sum_pool") return ReadPooling;
+  if (kernel == "moments" || kernel == "norm") return ReadNormalisation;
+  return kernel == "attention" ? ReadAttention : nullptr;
+}
+
 }  // namespace
 
 Call::Call(std::string_view layers, const Isas& isas, Index threads) {
@@ -197,10 +252,8 @@ Call::Call(std::string_view layers, const Isas& isas, Index threads) {
   Require(words.size() <= kMaxLayers, "the layers do not make a block");
   layers_.resize(words.size());
   Words& first = words[0];
-  const bool pools = first.kernel == "max_pool" || first.kernel == "sum_pool";
-  if (words.size() == 1 && (pools || first.kernel == "moments" || first.kernel == "norm")) {
-    const Machine machine = {FindIsa(isas, first.Text("isa"), kMaxLanes), threads};
-    plan_ = (pools ? ReadPooling : ReadNormalisation)(first, layers_[0], machine);
+  if (const auto read = ReaderOf(first.kernel); read && words.size() == 1) {
+    plan_ = read(first, layers_[0], {FindIsa(isas, first.Text("isa"), kMaxLanes), threads});
   } else {
     plan_ = ReadConvolutions(words, layers_, isas, threads);
   }

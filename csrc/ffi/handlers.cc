@@ -36,7 +36,7 @@ ffi::ErrorOr<std::unique_ptr<State>> Instantiate(ffi::Dictionary) {
 }
 
 Type TypeOf(ffi::DataType type) {
-  constexpr ffi::DataType kTypes[] = {ffi::F32, ffi::BF16, ffi::F16, ffi::F64, ffi::S32};
+  constexpr ffi::DataType kTypes[] = {ffi::F32, ffi::BF16, ffi::F16, ffi::F64, ffi::S32, ffi::PRED};
   return Type(std::find(std::begin(kTypes), std::end(kTypes), type) - kTypes);
 }
 

@@ -102,6 +102,11 @@ Arrays Operands::Bind(const std::vector<Buffer>& buffers, const Microkernels& uk
   a.gate = widened(kGate, false), a.moments = floats(kMoments);
   a.segment_positions = static_cast<std::int32_t*>(data[kSegmentPositions]);
   a.dw = floats(kDw), a.dbias = floats(kDbias), a.sums = floats(kSums);
+  a.values = floats(kValues), a.dvalues = floats(kDvalues);
+  for (int i = 0; i < kMaxScoreSteps; ++i) {
+    a.step_operands[i] = data[kStepOperands + i],
+    a.step_gradients[i] = floats(Role(kStepGradients + i));
+  }
   if (!foreign_panel_) return a;
 
   // Weights that were prepared on another processor become ordinary ones again.

@@ -15,8 +15,8 @@ struct Buffer {
 };
 
 // As the words name them, in the order of Type.
-constexpr std::string_view kTypeNames[] = {"float32", "bfloat16", "float16",
-                                           "float64", "int32",    "other"};
+constexpr std::string_view kTypeNames[] = {"float32", "bfloat16", "float16", "float64",
+                                           "int32",   "bool",     "other"};
 
 // The fields of Arrays. The results come last.
 enum Role {
@@ -32,12 +32,16 @@ enum Role {
   kResidual,
   kSegmentPositions,
   kMoments,
-  kTarget,
+  kValues,
+  kStepOperands,
+  kTarget = kStepOperands + kMaxScoreSteps,
   kDerivative,
   kSums,
   kDw,
   kDbias,
-  kRoles
+  kDvalues,
+  kStepGradients,
+  kRoles = kStepGradients + kMaxScoreSteps
 };
 
 // What a word like `x=float32@0` promises.

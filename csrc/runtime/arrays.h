@@ -10,7 +10,7 @@ namespace jk {
 
 using Index = std::int64_t;
 
-enum class Type { kF32, kBF16, kF16, kF64, kS32, kOther };
+enum class Type { kF32, kBF16, kF16, kF64, kS32, kBool, kOther };
 
 // An absent bound is NaN, for which every comparison is false.
 struct Clamp {
@@ -53,6 +53,8 @@ struct ChannelSteps {
   const float* divides = nullptr;  // nonzero for each pair with z / scale + shift in its place
 };
 
+constexpr int kMaxScoreSteps = 6;
+
 // A null pointer is an absent operand, or an unwanted result.
 struct Arrays {
   Input source;         // x, or dy
@@ -69,6 +71,12 @@ struct Arrays {
   // A normalisation's backward pass finds the forward pass's z again, and its dw is the scale's.
   const float* moments = nullptr;  // [batch, means and variances, groups]
   Output epilogue;  // of the forward pass; its `derivative` receives the residual's gradient
+
+  // Attention's x is the queries, its weights the keys, and its dw their gradient.
+  const float* values = nullptr;
+  float* dvalues = nullptr;
+  const void* step_operands[kMaxScoreSteps] = {};
+  float* step_gradients[kMaxScoreSteps] = {};  // of a bias, with every axis of the scores
 
   const Arrays* next = nullptr;  // those of the next layer, in a block
 };

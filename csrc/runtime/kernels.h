@@ -25,6 +25,13 @@ struct Normalisation {
   int arrays;  // like x, that it reads or writes
 };
 
+// Each array is [weight batch, batch, its length, heads, its width], in float32.
+struct Attention {
+  bool backward;
+  Index weight_batch, batch, heads, queries, keys, width, value_width;
+  std::vector<ScoreStep> steps;  // One is the softmax, and only masks come after it.
+};
+
 using Planner = Plan (*)(const Convolution&, const Machine&);
 
 template <class Kind>
@@ -41,6 +48,7 @@ Plan PlanWinograd(const Convolution&, const Machine&);
 Plan PlanPool(const Pooling&, const Machine&);
 Plan PlanMoments(const Normalisation&, const Machine&);
 Plan PlanNorm(const Normalisation&, const Machine&);
+Plan PlanAttention(const Attention&, const Machine&);
 // Each layer reads the one before. Only the first has a source, and only the last a target.
 Plan PlanBlock(const std::vector<Convolution>&, bool finds_sums, const Machine&);
 

@@ -6,6 +6,7 @@
 namespace jk {
 
 inline Index Bytes(Type type) {
+  if (type == Type::kBool) return 1;
   return type == Type::kBF16 || type == Type::kF16 ? 2 : type == Type::kF64 ? 8 : 4;
 }
 

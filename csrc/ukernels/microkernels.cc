@@ -7,6 +7,7 @@
 #include "ukernels/norm.h"
 #include "ukernels/pool.h"
 #include "ukernels/shuffle.h"
+#include "ukernels/softmax.h"
 #include "ukernels/transfer.h"
 #include "ukernels/wgrad.h"
 #include "ukernels/winograd_dw.h"
@@ -60,6 +61,8 @@ extern const Microkernels kMicrokernels = {JK_QUOTE(JK_ISA),
                                            MergeMoments,
                                            RunNormPass<NormPass::kForward>,
                                            RunNormPass<NormPass::kSums>,
-                                           RunNormPass<NormPass::kDx>};
+                                           RunNormPass<NormPass::kDx>,
+                                           ScoreStepOf,
+                                           SoftmaxGradient};
 
 }  // namespace jk::JK_ISA

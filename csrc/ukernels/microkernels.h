@@ -272,6 +272,14 @@ struct FftKernels {
 };
 
 // Scratch, whose rows lie `pitch` apart, is read and written in whole vectors. Arrays never are.
+// One step of attention, from the products of the queries and the keys to the values' weights.
+struct ScoreStep {
+  enum Kind { kScale, kDivisor, kBias, kMask, kSoftmax } kind;
+  float number;  // the scale, the divisor, or what stands where the mask is false
+  // Whether the operand has these axes. It is [weight batch, batch, heads, queries, keys].
+  bool has_batch, has_heads, has_queries;
+};
+
 struct Microkernels {
   const char* name;
   Index lanes, tile, panel;
@@ -344,6 +352,10 @@ struct Microkernels {
   void (*normalise)(const NormArgs&);
   void (*norm_sums)(const NormArgs&);  // In kRows, it also sets the offsets and the slopes.
   void (*norm_dx)(const NormArgs&);    // dx = (dz * scale - offset - u * slope) * factor
+
+  void (*score_step)(const ScoreStep&, const void* operand, float* row, Index count);
+  // Turns the gradient of a row of softmax's weights into that of its scores.
+  void (*softmax_gradient)(const float* weights, float* row, Index count);
 };
 
 }  // namespace jk

@@ -65,6 +65,9 @@ class _Derivative(Op):
         forward = self.forward.channels_last()
         return forward and self.replace(forward=forward)
 
+    def operations(self, problem: Problem) -> Any:
+        return 2 * self.forward.operations(problem.replace(op=self.forward))
+
     def covered_steps(self) -> Epilogue:
         return self.forward.epilogue
 
@@ -102,7 +105,8 @@ class Backward(_Derivative):
 
     def definition(self, **operands: jax.Array) -> Arrays:
         cotangents, primals = _marked("d", operands)
-        (found,) = jax.vjp(self._plain, primals)[1](cotangents)
+        floats = {name: own for name, own in primals.items() if own.dtype != bool}
+        (found,) = jax.vjp(lambda own: self._plain(primals | own), floats)[1](cotangents)
         return {f"d{name}": own for name, own in found.items()}
 
 

@@ -138,7 +138,11 @@ class Graph:
             for user in users:
                 user.inputs = [after if value is before else value for value in user.inputs]
             after.users |= users
-        pending = [value.producer for value in old]
+        self.drop_idle([value.producer for value in old])
+
+    def drop_idle(self, nodes: Iterable[Node | None]) -> None:
+        """Removes those that nothing reads, and then whatever only they read."""
+        pending = list(nodes)
         while pending:
             node = pending.pop()
             if node and node in self.nodes and _is_idle(node):

@@ -33,7 +33,9 @@ BACKEND = Backend(
     {
         "convolution": choice.kernels,
         "block": lambda problem: [block.BLOCK],
-        **dict.fromkeys(("pooling", "moments", "normalisation", "backward"), between.kernels),
+        **dict.fromkeys(
+            ("pooling", "moments", "normalisation", "attention", "backward"), between.kernels
+        ),
     },
     lambda: next(iter(library.load().isas), ""),
     takes_networks=True,

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from jkernels._backends.cpu import words
+from jkernels._backends.cpu.attention import ATTENTION
 from jkernels._backends.cpu.native import LayerKernel, LibraryKernel, Request, result_types
 from jkernels._backends.cpu.words import Words
 from jkernels._core import Arrays, Configuration, Epilogue
@@ -108,7 +109,8 @@ def _in_place(request: Request, shape: tuple[int, ...]) -> Request:
 
 
 MAX_POOL, SUM_POOL, MOMENTS, NORM = Pool("max_pool"), Pool("sum_pool"), Moments(), Norm()
-_BACKWARD = {kernel: Backward(kernel) for kernel in (MAX_POOL, SUM_POOL, MOMENTS, NORM)}
+_BACKWARD: dict[Any, Any] = {own: Backward(own) for own in (MAX_POOL, SUM_POOL, MOMENTS, NORM)}
+_BACKWARD[ATTENTION] = ATTENTION
 
 
 def kernels(problem: Problem[Any]) -> list[Any]:
@@ -117,4 +119,4 @@ def kernels(problem: Problem[Any]) -> list[Any]:
         return [_BACKWARD[own] for own in kernels(problem.replace(op=op.forward))]
     if op.name == "pooling":
         return [MAX_POOL if op.is_max else SUM_POOL]
-    return [MOMENTS if op.name == "moments" else NORM]
+    return [{"moments": MOMENTS, "normalisation": NORM, "attention": ATTENTION}[op.name]]

@@ -33,7 +33,7 @@ def read(graph: Graph, node: Node) -> Layer | str:
         return "it is small, so XLA gains more by fusing it"
     sides = [side for side in (1, 0) if constants.is_stored(node.inputs[side])]
     if not sides and (batch or types[1].ndim != 2 or [*summed] != [types[0].ndim - 1]):
-        return "both operands are computed, as in attention"
+        return "both operands are computed, and it is no part of an attention that a kernel takes"
     sides.sort(key=lambda side: not constants.is_known(node.inputs[side]))
     found = [_with_weights(graph, node, side) for side in sides or [1]]
     layers = [layer for layer in found if isinstance(layer, Layer)]

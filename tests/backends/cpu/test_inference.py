@@ -13,7 +13,7 @@ from jkernels._core import primitive
 from jkernels._core.definition import DEFINITION
 from jkernels._core.kernel import Configuration
 from jkernels._rewrite.explain import entries
-from tests.backends.cpu import between, inference
+from tests.backends.cpu import attention, between, inference
 from tests.backends.cpu.between import NORMS, POOLS
 from tests.backends.cpu.inference import BLOCKS, IGEMMS, WINOGRADS
 from tests.cases import Case, assert_close, sweep
@@ -33,7 +33,9 @@ def run(trial, isa, transform=lambda f: f):
 
 
 # The sanitizer's test runs all of them, outside XLA.
-@pytest.mark.parametrize("case", sweep(inference.ALL + between.ALL, slice(None, None, 11)), ids=str)
+@pytest.mark.parametrize(
+    "case", sweep(inference.ALL + between.ALL, slice(None, None, 11)) + attention.ALL, ids=str
+)
 def test_each_instruction_set(case):
     for name, isa in library.load().isas.items():
         trial = case.trial(isa.panel)

@@ -18,7 +18,7 @@ from jkernels._backends.cpu.fir import FFT
 from jkernels._backends.cpu.igemm import WINOGRAD
 from jkernels._core.kernel import Configuration
 from jkernels._ops.conv.passes import Backward
-from tests.backends.cpu import between, inference
+from tests.backends.cpu import attention, between, inference
 from tests.backends.cpu.cases import EDGES, FILTERS, LARGE, PACKED, kernels_for, random_layers
 from tests.backends.cpu.guards import FFT_TRIALS, WINOGRAD_TRIALS
 from tests.cases import GENERAL, SHARED, assert_close, assert_matches_reference
@@ -27,6 +27,7 @@ from tests.epilogues import Fused
 pytestmark = [pytest.mark.host, pytest.mark.build]
 
 STEPS = ("bias", "scale", "bias", "bias", "divisor", "residual", "tanh")
+TRIALS = inference.ALL + between.ALL + attention.ALL
 
 
 def build(folder, *definitions):
@@ -46,7 +47,7 @@ def encode(problem, kernel, arrays, isa="portable"):
     results = {name.rpartition(".")[2]: np.empty(*own) for name, own in request.types.items()}
     for buffers in (operands, results):
         for name, array in buffers.items():
-            kind = (*library.TYPES, np.int32).index(array.dtype)
+            kind = (*library.TYPES, np.int32, bool).index(array.dtype)
             is_sent = buffers is not results and name != "saved"
             parts.append(f"{name} {array.nbytes} {kind}\n".encode())
             parts.append(np.asarray(array).tobytes() * is_sent)
@@ -154,6 +155,8 @@ def check_inference(driver, isas, cases, other_threads=()):
                         found["dw"] = trial.kernel.backward_weights(
                             trial.problem, found["dw"], True
                         )
+                    if isinstance(case, attention.Attending):
+                        found = trial.kernel.with_summed_biases(trial.problem, found)
                     trial.check(found)
                 except AssertionError as error:
                     error.add_note(f"{isa}: {case!r}")
@@ -182,7 +185,7 @@ def test_under_address_sanitizer(tmp_path, monkeypatch):
         check_isas([driver], names, FILTERS, other_threads=["1"])
     check_isas([driver], names[:1], LARGE, other_threads=["1", "16"])
     check_guards([driver], ["wide"], 7, other_threads=["1", "16"])
-    check_inference([driver], names, inference.ALL + between.ALL, other_threads=("1", "2", "16"))
+    check_inference([driver], names, TRIALS, other_threads=("1", "2", "16"))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="an Arm processor runs NEON itself")
@@ -201,4 +204,4 @@ def test_neon_under_qemu(tmp_path, require, monkeypatch):
     with jax.enable_x64():
         check_isas([qemu, driver], ["neon"], FILTERS[1::3])
     check_guards([qemu, driver], ["neon"], 31)
-    check_inference([qemu, driver], ["neon"], (inference.ALL + between.ALL)[::5])
+    check_inference([qemu, driver], ["neon"], TRIALS[::5])
