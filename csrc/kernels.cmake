@@ -8,11 +8,11 @@ set(KERNELS_DIR ${CMAKE_CURRENT_LIST_DIR})
 
 find_package(Threads REQUIRED)
 set(SOURCES attention/attention.cc block/block.cc dwconv/nchw.cc dwconv/nhwc.cc
-            ffi/call.cc ffi/operands.cc
+            ffi/between.cc ffi/call.cc ffi/convolutions.cc ffi/operands.cc ffi/source.cc
             fir/fft.cc fir/fir.cc igemm/doubts.cc igemm/igemm.cc igemm/packed.cc igemm/wgrad.cc
             igemm/winograd.cc igemm/winograd_wgrad.cc norm/moments.cc norm/norm.cc
-            pool/backward.cc pool/pool.cc runtime/isa.cc runtime/pool.cc runtime/repair.cc
-            runtime/schedule.cc runtime/view.cc)
+            pool/backward.cc pool/pool.cc resample/resample.cc runtime/gather.cc runtime/isa.cc
+            runtime/pool.cc runtime/repair.cc runtime/schedule.cc runtime/view.cc)
 list(TRANSFORM SOURCES PREPEND ${KERNELS_DIR}/)
 add_library(kernels STATIC ${SOURCES})
 target_include_directories(kernels PUBLIC ${KERNELS_DIR})

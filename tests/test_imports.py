@@ -10,7 +10,7 @@ from jkernels import _core
 
 PACKAGE = Path(__file__).parents[1] / "jkernels"
 EXPORTED = [name for name, value in vars(_core).items() if not inspect.ismodule(value)]
-DESCRIPTIONS = [f"_core.{name}" for name in ("activations", "op", *EXPORTED)]
+DESCRIPTIONS = [f"_core.{name}" for name in ("activations", "op", "source", *EXPORTED)]
 ALLOWED = {
     "_tune": ["_tune", "_rewrite", "_ops", "_core", "_version"],
     "_rewrite": ["_rewrite", "_ops", "_core", "_backends"],

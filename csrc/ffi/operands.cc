@@ -1,5 +1,6 @@
 #include "ffi/operands.h"
 
+#include "ffi/source.h"
 #include "runtime/isa.h"
 #include "runtime/platform.h"
 #include "runtime/view.h"
@@ -14,8 +15,7 @@ Type TypeNamed(std::string_view name) {
 
 }  // namespace
 
-const Slot& Operands::Take(Words& words, Role role, std::string_view name, Index count, Type only) {
-  if (!words.Has(name)) return slots_[role];
+Slot TakeSlot(Words& words, std::string_view name, Index count, Type only) {
   std::string_view text = words.Text(name);
   const Type type = TypeNamed(TakeUntil(text, '@'));
   if (only == Type::kOther ? type > Type::kF16 : type != only) {
@@ -24,7 +24,30 @@ const Slot& Operands::Take(Words& words, Role role, std::string_view name, Index
     throw std::invalid_argument("it takes only " + wanted + ", and " + std::string(name) + " is " +
                                 std::string(kTypeNames[int(type)]));
   }
-  return slots_[role] = {NumberIn(text, 0, kMaxStep), count, type};
+  return {NumberIn(text, 0, kMaxStep), count, type};
+}
+
+const Buffer& Checked(const std::vector<Buffer>& buffers, const Slot& slot, bool is_result) {
+  Require(slot.buffer < Index(buffers.size()), "a buffer is missing");
+  const Buffer& b = buffers[slot.buffer];
+  Require(b.count == slot.count && b.type == slot.type && b.is_result == is_result,
+          "the buffers do not match the attributes");
+  return b;
+}
+
+const Slot& Operands::Take(Words& words, Role role, std::string_view name, Index count, Type only) {
+  if (words.Has(name)) slots_[role] = TakeSlot(words, name, count, only);
+  return slots_[role];
+}
+
+const Slot& Operands::TakeX(Words& words, Index weight_batch, Index batch, const Sizes& sizes,
+                            Index channels, Type only) {
+  const Role role = is_backward ? kForwardInput : kSource;
+  const Index count = Count({weight_batch, batch, sizes[0], sizes[1], sizes[2], channels});
+  if (!words.Has("part0")) return Take(words, role, "x", count, only);
+  source = std::make_shared<SourceOperands>(words, weight_batch, batch, sizes, channels);
+  Require(only == Type::kOther || only == source->first_part().type, "x has another type");
+  return slots_[role] = source->first_part();
 }
 
 void Operands::TakeChannelSteps(Words& words, Index channels, Index stretch, Index weight_batch) {
@@ -65,10 +88,7 @@ Arrays Operands::Bind(const std::vector<Buffer>& buffers, const Microkernels& uk
   for (int role = 0; role < kRoles; ++role) {
     const Slot& slot = slots_[role];
     if (!slot) continue;
-    Require(slot.buffer < Index(buffers.size()), "a buffer is missing");
-    const Buffer& b = buffers[slot.buffer];
-    Require(b.count == slot.count && b.type == slot.type && b.is_result == (role >= kTarget),
-            "the buffers do not match the attributes");
+    const Buffer& b = Checked(buffers, slot, role >= kTarget);
     if (b.is_result) AskForHugePages(b.data, b.count * Bytes(b.type));
     data[role] = b.data;
   }
@@ -86,9 +106,13 @@ Arrays Operands::Bind(const std::vector<Buffer>& buffers, const Microkernels& uk
 
   Arrays a;
   a.source = {data[kSource], slots_[kSource].type, data[kSaved], saves_output_, clamp_};
-  a.epilogue = {data[kTarget],   slots_[is_backward ? kSource : kTarget].type,
-                clamp_,          activation_,
-                data[kResidual], data[kDerivative]};
+  a.epilogue = {data[kTarget],
+                slots_[is_backward ? kSource : kTarget].type,
+                clamp_,
+                activation_,
+                data[kResidual],
+                data[kDerivative],
+                widened(kEmbedding, true)};
   a.target = is_backward ? Output{data[kTarget], slots_[kTarget].type} : a.epilogue;
   a.forward_input = input(kForwardInput), a.stored_weights = input(kWeights);
   a.weights = widens_weights ? widened(kWeights, false) : floats(kWeights);

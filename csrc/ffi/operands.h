@@ -29,6 +29,7 @@ enum Role {
   kScale,
   kShift,
   kDivides,
+  kEmbedding,
   kResidual,
   kSegmentPositions,
   kMoments,
@@ -52,10 +53,19 @@ struct Slot {
   explicit operator bool() const { return buffer >= 0; }
 };
 
+// Without `only`, the type is any float of up to 32 bits.
+Slot TakeSlot(Words&, std::string_view name, Index count, Type only);
+const Buffer& Checked(const std::vector<Buffer>&, const Slot&, bool is_result);
+
+class SourceOperands;
+
 class Operands {
  public:
-  // Without `only`, the type is any float of up to 32 bits.
+  // As TakeSlot, if the words have it.
   const Slot& Take(Words&, Role, std::string_view name, Index count, Type only = Type::kOther);
+  // x, which may be gathered. Its slot is then that of its first part.
+  const Slot& TakeX(Words&, Index weight_batch, Index batch, const Sizes&, Index channels,
+                    Type only = Type::kOther);
   const Slot& operator[](Role role) const { return slots_[role]; }
 
   // A kernel's vectors start at multiples of `stretch` channels, and at whole vectors after those.
@@ -71,6 +81,7 @@ class Operands {
   Arrays Bind(const std::vector<Buffer>&, const Microkernels&, std::vector<Scratch>& copies) const;
 
   bool is_backward = false, widens_weights = false;
+  std::shared_ptr<const SourceOperands> source;
 
  private:
   Slot slots_[kRoles];

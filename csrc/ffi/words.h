@@ -9,6 +9,7 @@
 #include <map>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "runtime/operator.h"
 
@@ -21,6 +22,9 @@ inline std::string_view TakeUntil(std::string_view& text, char separator) {
   return taken;
 }
 
+constexpr char kOutOfRange[] = "a size or a step is out of range";
+constexpr const char* kAxisNames[] = {"depth", "height", "width"};
+
 // With these, no offset overflows.
 constexpr Index kMaxStep = 1 << 20, kMaxSize = Index{1} << 40;
 
@@ -29,7 +33,13 @@ inline Index NumberIn(std::string_view text, Index least, Index most, int base =
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number, base);
   Require(
       error == std::errc() && end == text.data() + text.size() && least <= number && number <= most,
-      "a size or a step is out of range");
+      kOutOfRange);
+  return number;
+}
+
+inline float FloatOfBits(std::uint32_t bits) {
+  float number;
+  std::memcpy(&number, &bits, sizeof bits);
   return number;
 }
 
@@ -37,8 +47,7 @@ inline Index NumberIn(std::string_view text, Index least, Index most, int base =
 inline Index Count(std::initializer_list<Index> shape) {
   Index count = 1;
   for (const Index size : shape) {
-    Require(!__builtin_mul_overflow(count, size, &count) && count <= kMaxSize,
-            "a size or a step is out of range");
+    Require(!__builtin_mul_overflow(count, size, &count) && count <= kMaxSize, kOutOfRange);
   }
   return count;
 }
@@ -64,20 +73,44 @@ class Words {
     return node ? node.mapped() : absent;
   }
 
+  // Takes the words whose keys start so, without that.
+  Words Prefixed(std::string_view prefix) {
+    Words found("");
+    auto word = values_.lower_bound(prefix);
+    for (; word != values_.end() && word->first.substr(0, prefix.size()) == prefix;
+         word = values_.erase(word)) {
+      found.values_[word->first.substr(prefix.size())] = word->second;
+    }
+    return found;
+  }
+
   Index Size(std::string_view key) { return NumberIn(Text(key, "1"), 1, kMaxSize); }
 
   // Its bits, in hexadecimal, which no locale reads otherwise.
   float Float(std::string_view key, float absent) {
-    if (!Has(key)) return absent;
-    const std::uint32_t bits = NumberIn(Text(key), 0, 0xffffffff, 16);
-    return std::memcpy(&absent, &bits, sizeof bits), absent;
+    return Has(key) ? FloatOfBits(NumberIn(Text(key), 0, UINT32_MAX, 16)) : absent;
+  }
+
+  // So many numbers from 0 to `most`, as their steps from the one before. "step*n" is n steps.
+  std::vector<Index> List(std::string_view key, Index count, Index most) {
+    std::vector<Index> numbers;
+    for (std::string_view text = Text(key); !text.empty();) {
+      std::string_view run = TakeUntil(text, ',');
+      const Index step = NumberIn(TakeUntil(run, '*'), -most, most);
+      for (Index n = NumberIn(run.empty() ? "1" : run, 1, count - numbers.size()); n > 0; --n) {
+        numbers.push_back((numbers.empty() ? 0 : numbers.back()) + step);
+        Require(0 <= numbers.back() && numbers.back() <= most, kOutOfRange);
+      }
+    }
+    Require(Index(numbers.size()) == count, kOutOfRange);
+    return numbers;
   }
 
   // Of the forward pass. Each is "size,out_size,taps,stride,dilation,low", and tap k of output o
   // reads input o * stride + k * dilation - low.
   void Axes(Axis (&axes)[3]) {
     Axis* axis = axes;
-    for (const char* key : {"depth", "height", "width"}) {
+    for (const char* key : kAxisNames) {
       std::string_view text = Text(key, "1,1,1,1,1,0");
       const auto next = [&](Index least, Index most) {
         return NumberIn(TakeUntil(text, ','), least, most);

@@ -79,7 +79,7 @@ class Target {
 
   bool is_direct() const {
     const Output& o = p_.target;
-    return o.type == Type::kF32 && o.activation.does_nothing && !o.derivative &&
+    return o.type == Type::kF32 && o.activation.does_nothing && !o.derivative && !o.embedding &&
            !view_.is_planar() && p_.target_per_group % uk_.lanes == 0;
   }
 
@@ -89,7 +89,8 @@ class Target {
   }
 
   // Pixels are counted through the batch, and lie `step` apart.
-  void Write(const float* from, Index pitch, Index first, Index count, Index step, Range channels) {
+  void Write(float* from, Index pitch, Index first, Index count, Index step, Range channels) {
+    if (p_.target.embedding) AddEmbedding(from, pitch, {first, first + count}, channels);
     if (step == 1)
       return view_.Write(uk_, from, pitch, p_.target, {first, first + count}, channels);
     if (view_.is_planar()) return Scatter(from, pitch, first, count, step, channels);
@@ -98,6 +99,15 @@ class Target {
   }
 
  private:
+  void AddEmbedding(float* sums, Index pitch, Range pixels, Range channels) {
+    const Index each = p_.image_pixels;
+    for (Index image = pixels.first / each; image * each < pixels.end; ++image) {
+      const Range own = pixels.Within({image * each, (image + 1) * each});
+      uk_.add(p_.target.embedding + image * TargetChannels(p_) + channels.first, 0, sums,
+              {(own.first - pixels.first) * pitch, own.size(), channels.size(), pitch});
+    }
+  }
+
   // Part of one row of a transposed layer's phase, channels-first. That has no epilogue.
   void Scatter(const float* from, Index pitch, Index first, Index count, Index step,
                Range channels) {

@@ -65,7 +65,7 @@ class GatherWorker : public Worker {
   // It applies the steps that Target leaves to a microkernel.
   Problem GatheredLayer() const {
     Problem layer = p_;
-    layer.source_type = Type::kF32, layer.has_saved = false;
+    layer.source_type = Type::kF32, layer.has_saved = layer.gathers_x = false;
     layer.channels_first = false, layer.batch = kBatchTiles;
     layer.axes[1] = layer.axes[2] = {6, 4, 3, 1, 1, 1, 0};
     layer.source = {patches_};
@@ -88,7 +88,7 @@ class GatherWorker : public Worker {
     product_.SetBlock({0, 16 * batch.size()}, 0, group);
   }
 
-  void Scatter(const float* sums, Index tile, const Slice& slice) {
+  void Scatter(float* sums, Index tile, const Slice& slice) {
     const Index height = p_.axes[1].target, width = p_.axes[2].target, first = slice.channel(p_);
     TileGrid(p_).ForEachRun({tile, tile + 1}, [&](const Grid::Run& r) {
       const Index image = plan_.weight_index * p_.batch + r.image, left = 4 * r.x.first;

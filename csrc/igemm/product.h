@@ -107,7 +107,7 @@ class Product {
   }
 
  private:
-  void Write(const float* sums, Index pitch, Range rows, const Slice& slice) {
+  void Write(float* sums, Index pitch, Range rows, const Slice& slice) {
     const Range channels = {slice.channel(p_), slice.channel(p_) + slice.columns.size()};
     const Range own = {block_.first + rows.first, block_.first + rows.end};
     if (Volume(Phase::Counts(p_)) == 1) {

@@ -10,6 +10,7 @@ namespace jk {
 namespace {
 
 constexpr Index kMergedChannels = 128;  // about so many to a task
+static_assert(kMergedChannels >= kMostFolded);
 
 struct MomentsPlan : NormPlan {
   using NormPlan::NormPlan;
@@ -35,28 +36,36 @@ struct MomentsPlan : NormPlan {
     const Range all = RunOf(task);
     const Index batches = all.Parts(batch);
     float* const each = workspace.Next().Get(2 * run / batch * pitch);
+    Reusable& stage = workspace.Next();
     for (Index n = 0; n < batches; ++n) {
       const Range own = all.Part(n, batch);
+      const Rows rows = Locate(task, own);
       float* const means = channels_first ? part + own.first : each + 2 * n * pitch;
-      (channels_first ? uk.row_moments : uk.column_moments)(x, Locate(task, own), p.is_centred,
-                                                            means, means + pitch);
+      (channels_first ? uk.row_moments : uk.column_moments)(Stored(x, rows, stage), rows,
+                                                            p.is_centred, means, means + pitch);
     }
     if (!channels_first)
       uk.merge_moments(each, {0, batches, pitch, pitch}, batch, all.size(), part);
   }
 
+  // If a row has several pixels, `own` is all the channels.
   void Merge(float* of, Range own, float* moments) const {
-    const Index size = p.per_group, pixels = p.pixels * p.width;
-    uk.merge_moments(of, {own.first, parts, own.size(), pitch}, channels_first ? count : run,
+    const Index size = p.per_group, pixels = p.pixels * p.width / fold;  // of a column
+    uk.merge_moments(of, {own.first, parts, fold * own.size(), pitch}, channels_first ? count : run,
                      pixels, of);
     for (Index first = own.first; first < own.end; first += size) {
-      double mean = 0, squares = 0;
-      for (Index c = first; c < first + size; ++c) mean += of[c];
-      mean /= size;
-      for (Index c = first; c < first + size; ++c) {
-        squares += of[pitch + c] + (of[c] - mean) * (of[c] - mean) * pixels;
-      }
-      moments[first / size] = mean, moments[p.groups + first / size] = squares / (size * pixels);
+      const auto mean_of = [&](auto term) {
+        double sum = 0;
+        for (Index at = first; at < fold * channels; at += channels) {
+          for (Index c = at; c < at + size; ++c) sum += term(c);
+        }
+        return sum / (fold * size);
+      };
+      const double mean = mean_of([&](Index c) { return of[c]; });
+      const auto squares = [&](Index c) {
+        return of[pitch + c] + (of[c] - mean) * (of[c] - mean) * pixels;
+      };
+      moments[first / size] = mean, moments[p.groups + first / size] = mean_of(squares) / pixels;
     }
   }
 };

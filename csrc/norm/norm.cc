@@ -11,7 +11,7 @@
 namespace jk {
 namespace {
 
-enum Statistic { kMeans, kFactors, kOffsets, kSlopes, kStatistics };
+enum Statistic { kMeans, kFactors, kOffsets, kSlopes, kScales, kShifts, kStatistics };
 
 // Turns a mean and a variance into what x is shifted and multiplied by.
 void SetFactor(const Normalisation& p, float& mean, float& variance) {
@@ -65,12 +65,13 @@ class NormRun {
   void RunTask(Index task, float* part, bool finds_target, Workspace& workspace) const {
     float* const of_rows = workspace.Next().Get(kStatistics * plan_.batch);
     float* const of_batch = workspace.Next().Get(2 * pitch_);
+    Reusable& stage = workspace.Next();
     const Range run = plan_.RunOf(task);
     const bool adds_columns = part && !plan_.channels_first;
     if (adds_columns) Zero(part, 2 * pitch_);
     for (Index n = 0; n < run.Parts(plan_.batch); ++n) {
       const Range own = run.Part(n, plan_.batch);
-      NormArgs args = Describe(plan_.Image(task), own, plan_.Locate(task, own), of_rows);
+      NormArgs args = Describe(plan_.Image(task), own, plan_.Locate(task, own), of_rows, stage);
       if (part) {
         args.sums = adds_columns ? of_batch : part + own.first, args.products = args.sums + pitch_;
         if (adds_columns) Zero(of_batch, 2 * pitch_);
@@ -87,13 +88,14 @@ class NormRun {
     }
   }
 
-  NormArgs Describe(Index image, Range own, const Rows& rows, float* of_rows) const {
+  NormArgs Describe(Index image, Range own, const Rows& rows, float* of_rows,
+                    Reusable& stage) const {
     const Index first = plan_.channels_first ? own.first : 0;
     const Index channel = (p_.has_moments ? image / p_.batch : image) * plan_.channels + first;
     const auto of = [&](Statistic statistic) {
       return p_.has_moments ? Of(image, statistic) + first : of_rows + statistic * plan_.batch;
     };
-    const Input& x = p_.backward ? a_.forward_input : a_.source;
+    const Input x = plan_.Stored(p_.backward ? a_.forward_input : a_.source, rows, stage);
     NormArgs args = {plan_.layout, rows.rows, rows.count, x.type, rows.at, x.data};
     args.residual = a_.epilogue.residual, args.dy = a_.source.data;
     args.to = a_.target.data, args.dz = kept_dz_;
@@ -101,6 +103,7 @@ class NormRun {
     args.offsets = of(kOffsets), args.slopes = of(kSlopes);
     const ChannelSteps steps = FromChannel(a_.steps, channel);
     args.scale = steps.scale, args.shift = steps.pairs ? steps.shift : steps.bias;
+    if (plan_.fold > 1) args.scale = of(kScales), args.shift = of(kShifts);
     args.activation = a_.epilogue.activation, args.clamp = a_.epilogue.clamp;
     if (p_.has_moments) return args;
     uk_.row_moments(x, rows, p_.is_centred, of(kMeans), of(kFactors));
@@ -119,6 +122,14 @@ class NormRun {
       SetFactor(p_, mean, factor);
       for (const Index end = c + p_.per_group; c < end; ++c) means[c] = mean, factors[c] = factor;
     }
+    if (plan_.fold == 1) return;
+    const ChannelSteps steps = FromChannel(a_.steps, image / p_.batch * plan_.channels);
+    const float* const shift = steps.pairs ? steps.shift : steps.bias;
+    for (Index c = 0; c < plan_.channels; ++c) {
+      Of(image, kScales)[c] = steps.scale ? steps.scale[c] : 1;
+      Of(image, kShifts)[c] = shift ? shift[c] : -0.0f;
+    }
+    for (const Statistic own : {kMeans, kFactors, kScales, kShifts}) plan_.Repeat(Of(image, own));
   }
 
   void FindSlopes(Index image, const float* sums) const {
@@ -135,6 +146,7 @@ class NormRun {
       std::fill_n(offsets + first, size, p_.is_centred ? offset * share : 0);
       std::fill_n(slopes + first, size, slope * share);
     }
+    plan_.Repeat(offsets), plan_.Repeat(slopes);
   }
 
   void FinishSums(const Pool& pool) const {
@@ -146,6 +158,9 @@ class NormRun {
     ForEachImage(pool, 2 * plan_.parts, [&](Index image) {
       float* const own = sums_ + image * step;
       if (plan_.images > 1) AddCopies(uk_, own, width, own + width, plan_.parts - 1, width);
+      for (Index at = channels; at < plan_.fold * channels; at += channels) {
+        uk_.add(own + at, pitch_, own, {0, 2, channels, pitch_});
+      }
       if (p_.has_moments) FindSlopes(image, own);
     });
     for (Index index = 0, images = plan_.images / p_.weight_batch; index < p_.weight_batch;

@@ -49,13 +49,11 @@ class BackwardWorker : public Worker {
     for (Index row = image * rows + own.first; row < image * rows + own.end; ++row) {
       const Range targets = plan_.outer == 2 ? met : Range{0, w.target};
       ForEachWindow(p_.axes, channels, row, targets, x, taps_, [&](Range alike) {
-        plan_.uk.pool_gradient({&arrays_.source,
-                                x,
-                                (row * w.target + alike.first) * channels,
-                                {0, alike.size(), channels, w.stride * channels},
-                                taps_.data(),
-                                taps_.data() + taps_.size(),
-                                sums,
+        const bool is_joined = w.stride == 1 && channels % plan_.uk.lanes;
+        plan_.uk.pool_gradient({&arrays_.source, x, (row * w.target + alike.first) * channels,
+                                is_joined ? Rows{0, 1, alike.size() * channels, 0}
+                                          : Rows{0, alike.size(), channels, w.stride * channels},
+                                taps_.data(), taps_.data() + taps_.size(), sums,
                                 (image * a.source + held.first) * step});
       });
     }

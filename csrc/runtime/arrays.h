@@ -25,6 +25,8 @@ struct Activation {
   bool does_nothing = true;
 };
 
+class Gathered;
+
 // An array that is read as floats. With `saved`, it is dy, and is multiplied as it is read by the
 // derivative of the activation and the clamp.
 struct Input {
@@ -33,6 +35,8 @@ struct Input {
   const void* saved = nullptr;  // that derivative, or the forward pass's output
   bool saved_is_output = false;
   Clamp clamp;
+  const Gathered* gathered = nullptr;  // in place of the data. Only a View reads it.
+  Index first_pixel = 0;               // of that
 };
 
 // An array that is written as clamp(activation(value + residual)).
@@ -43,6 +47,8 @@ struct Output {
   Activation activation;
   const void* residual = nullptr;  // of the same shape and type
   void* derivative = nullptr;      // receives that of the activation and the clamp
+  const float* embedding =
+      nullptr;  // [image, channel]. Only the packed GEMM adds it, to the value.
 };
 
 // z += bias, and then for each of so many pairs, z = z * scale + shift. Each row has a number for

@@ -26,6 +26,8 @@ struct Convolution {
   bool finds_target = true, finds_dw = false, finds_dbias = false;
   Type source_type = Type::kF32, forward_input_type = Type::kF32;
   bool has_saved = false, has_gate = false, has_residual = false, finds_derivative = false;
+  bool gathers_x = false;
+  Index image_pixels = 0;  // of y, where the images have been made one
 };
 
 // It holds no result that the descriptor does not ask for.
@@ -51,7 +53,7 @@ inline bool HasWindow(const Convolution& p) {
 }
 inline bool IsSequence(const Convolution& p) { return IsUnit(p.axes[0]) && IsUnit(p.axes[1]); }
 inline bool HasPlainSource(const Convolution& p) {
-  return p.source_type == Type::kF32 && !p.has_saved;
+  return p.source_type == Type::kF32 && !p.has_saved && !(p.gathers_x && !p.backward);
 }
 
 inline View SourceView(const Convolution& p) {
@@ -81,7 +83,7 @@ inline Convolution ForwardOf(const Convolution& back) {
   Convolution p = {false,       back.channels_first,   back.weight_batch,    back.batch,
                    back.groups, back.target_per_group, back.source_per_group};
   for (int i = 0; i < 3; ++i) p.axes[i] = Transposed(back.axes[i]);
-  p.source_type = back.forward_input_type;
+  p.source_type = back.forward_input_type, p.gathers_x = back.gathers_x;
   return p;
 }
 
@@ -111,6 +113,8 @@ inline Problem OfImages(Problem p, Range images) {
   move(p.source.data, sources, p.source.type), move(p.source.saved, sources, p.source.type);
   move(p.target.data, targets, p.target.type), move(p.target.residual, targets, p.target.type);
   move(p.target.derivative, targets, p.target.type);
+  move(p.target.embedding, image * TargetChannels(p), Type::kF32);
+  p.source.first_pixel += image * SourcePixels(p);
   move(p.gate, image * SourceChannels(p), Type::kF32);
   move(p.stored_weights.data, index * Weights(p), p.stored_weights.type);
   p.steps = FromChannel(p.steps, index * TargetChannels(p));

@@ -25,6 +25,20 @@ struct Normalisation {
   int arrays;  // like x, that it reads or writes
 };
 
+// A sparse matrix from the pixels along one axis of x to those of y.
+struct Sampling {
+  Index source = 1, target = 1;
+  std::vector<Index> starts = {0, 1};  // of each target's taps, and then their end
+  std::vector<Tap> taps = {{0, 1}};
+  bool is_dense = false;  // whether its zeros, too, multiply a number that is not finite
+};
+
+// x times a matrix along each axis, channels-last.
+struct Resampling {
+  Index images, channels;
+  Sampling axes[3];
+};
+
 // Each array is [weight batch, batch, its length, heads, its width], in float32.
 struct Attention {
   bool backward;
@@ -46,6 +60,7 @@ Plan PlanFft(const Convolution&, const Machine&);
 Plan PlanIgemm(const Convolution&, const Machine&);
 Plan PlanWinograd(const Convolution&, const Machine&);
 Plan PlanPool(const Pooling&, const Machine&);
+Plan PlanResample(const Resampling&, const Machine&);
 Plan PlanMoments(const Normalisation&, const Machine&);
 Plan PlanNorm(const Normalisation&, const Machine&);
 Plan PlanAttention(const Attention&, const Machine&);

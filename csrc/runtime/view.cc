@@ -1,5 +1,7 @@
 #include "runtime/view.h"
 
+#include "runtime/gather.h"
+
 namespace jk {
 namespace {
 
@@ -48,6 +50,10 @@ void WriteTransposed(const Microkernels& uk, const float* from, Index pitch, con
 
 void View::Read(const Microkernels& uk, const Input& in, Range pixels, Range channels, float* to,
                 Index pitch) const {
+  if (in.gathered) {
+    const Range own = {in.first_pixel + pixels.first, in.first_pixel + pixels.end};
+    return in.gathered->Read(uk, own, channels, to, pitch);
+  }
   ForEachRows(pixels, channels, [&](const Rows& rows, Index place) {
     is_planar_ ? ReadTransposed(uk, in, rows, to + place * pitch, pitch)
                : uk.read(in, Joined(rows, pitch), to, pitch);

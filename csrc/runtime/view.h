@@ -13,9 +13,10 @@ inline Index Bytes(Type type) {
 inline bool HasBound(const Clamp& c) { return c.low == c.low || c.high == c.high; }
 
 // A plain array can be read, or written and clamped, without a pass through scratch.
-inline bool IsPlain(const Input& in) { return in.type == Type::kF32 && !in.saved; }
+inline bool IsPlain(const Input& in) { return in.type == Type::kF32 && !in.saved && !in.gathered; }
 inline bool IsPlain(const Output& o) {
-  return o.type == Type::kF32 && o.activation.does_nothing && !o.residual && !o.derivative;
+  return o.type == Type::kF32 && o.activation.does_nothing && !o.residual && !o.derivative &&
+         !o.embedding;
 }
 
 inline ChannelSteps FromChannel(ChannelSteps steps, Index channel) {
@@ -38,13 +39,13 @@ class View {
         channels_(channels),
         is_planar_(channels_first && min(pixels, channels) > 1) {}
 
-  // Whether it is channels-first, and would be otherwise if it were channels-last.
   // The vectors of one image that are transposed, if so many channels are read at a time.
   double Transposes(Index channels, Index lanes) const {
     return is_planar() * double(channels_ / channels) * CeilDiv(channels, lanes) *
            RoundUp(pixels_, lanes);
   }
 
+  // Whether it is channels-first, and would be otherwise if it were channels-last.
   bool is_planar() const { return is_planar_; }
 
   Index At(Index pixel, Index channel) const {

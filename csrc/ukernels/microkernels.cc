@@ -2,6 +2,7 @@
 #include "ukernels/dwconv.h"
 #include "ukernels/fft.h"
 #include "ukernels/fir.h"
+#include "ukernels/gather.h"
 #include "ukernels/guard.h"
 #include "ukernels/moments.h"
 #include "ukernels/norm.h"
@@ -54,6 +55,8 @@ extern const Microkernels kMicrokernels = {JK_QUOTE(JK_ISA),
                                            kFirKernels<double>,
                                            {Fft, InverseFft, MultiplySpectra, Dot},
                                            CopyDoubles,
+                                           GatherRows,
+                                           Resample,
                                            PoolWindows,
                                            PoolGradient,
                                            RowMoments,

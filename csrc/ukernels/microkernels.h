@@ -170,6 +170,39 @@ struct WinogradOutputArgs {
   Clamp clamp;
 };
 
+// to = clamp(steps(rows of an array)). It writes exactly the elements that it reads.
+struct GatherArgs {
+  const void* data;
+  Type type;
+  Rows rows;
+  const Index* offsets;  // if given, what each row adds to rows.at
+  Index channel_step;
+  ChannelSteps steps;
+  Clamp clamp;
+  float* to;
+  Index pitch;
+};
+
+struct Tap {
+  Index at;
+  float weight;
+};
+
+// Adjacent elements of a row of y, each of which reads what the one before does, moved on by one.
+struct Span {
+  Index at, count, first_tap, end_tap;
+};
+
+// Each span of a row of y is the weighted sum of its taps in each of these rows of x.
+struct ResampleArgs {
+  const void* x;
+  void* y;
+  Type type;
+  Index at;  // of the row, in y
+  const Tap *rows, *rows_end, *taps;
+  const Span *spans, *spans_end;
+};
+
 // For each of the rows, the maximum or the sum of the source at these offsets from it.
 struct PoolArgs {
   const Input* source;
@@ -271,7 +304,6 @@ struct FftKernels {
   double (*dot)(const double* a, const double* b, Index count);
 };
 
-// Scratch, whose rows lie `pitch` apart, is read and written in whole vectors. Arrays never are.
 // One step of attention, from the products of the queries and the keys to the values' weights.
 struct ScoreStep {
   enum Kind { kScale, kDivisor, kBias, kMask, kSoftmax } kind;
@@ -280,6 +312,7 @@ struct ScoreStep {
   bool has_batch, has_heads, has_queries;
 };
 
+// Scratch, whose rows lie `pitch` apart, is read and written in whole vectors. Arrays never are.
 struct Microkernels {
   const char* name;
   Index lanes, tile, panel;
@@ -338,6 +371,8 @@ struct Microkernels {
   void (*copy_doubles)(const double* from, Index step, Index rows, Index count, double* to,
                        Index pitch);
 
+  void (*gather)(const GatherArgs&);
+  void (*resample)(const ResampleArgs&);
   void (*pool)(const PoolArgs&);
   void (*pool_gradient)(const PoolGradientArgs&);
   // Moments are a mean, and the sum of the squared distances from it. If they are not

@@ -114,7 +114,7 @@ class NormLoops {
   }
 
   JK_INLINE bool IsQuick(Type type, Index n) const {
-    return kIsTuned && type_ == type && (kHasMasks || n == kLanes);
+    return kIsTuned && type_ == type && (kHasMasks || type == Type::kF32 || n == kLanes);
   }
 
   JK_INLINE Vec Get(const void* array, Index at, Index n) const {

@@ -46,6 +46,12 @@ void PoolGradient(const PoolGradientArgs& p) {
         chosen = most >= value ? chosen : k - Bits{}, most = most >= value ? most : value;
       }
       const Vec given = LoadAs<kType>(dy, dy_at + own, n);
+      if (x && count > kLanes) {
+        for (Index i = 0; i < n; ++i) {
+          if (const Index tap = taps[chosen[i]]; tap >= 0) dx[at + tap - origin + i] += given[i];
+        }
+        return;
+      }
       for (std::int32_t k = 0; k < count; ++k) {
         if (taps[k] < 0) continue;
         float* const to = dx + (at + taps[k] - origin);

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
-from jkernels._core import lowering, sharding
+from jkernels._core import lowering, sharding, source
 from jkernels._core.definition import DEFINITION
 from jkernels._core.kernel import Configuration
 from jkernels._core.op import Arrays, Names, Op, WithDerivatives
@@ -16,6 +16,11 @@ def jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, op: Op, operands: Names, results: Names
 ) -> tuple[list[Any], list[Any]]:
     given, moving = dict(zip(operands, primals, strict=True)), _nonzero(operands, tangents)
+    if op.source:
+        parts, given = source.take(op, moving), source.grouped(op, given)
+        if parts:
+            moving["x"] = partial_jvp(op.source.gather, given["x"].arrays, parts)[1]
+        op = op.replace(source=None)
     if isinstance(op, WithDerivatives):
         found, moved = op.jvp(results, given, moving)
     else:
@@ -31,18 +36,29 @@ def transpose(
     unknown = {n: known.pop(n).aval for n in operands if ad.is_undefined_primal(known[n])}
     if not (given := _nonzero(results, cotangents)):
         return [None] * len(operands)
-    if isinstance(op, WithDerivatives):
-        found = op.transpose(known, unknown, given)
-    else:
-        found = transpose_by_definition(op, known, unknown, given)
+    found = _transpose(op, known, unknown, given)
     return [found[n].astype(unknown[n].dtype) if n in found else None for n in operands]
 
 
+def _transpose(op: Op, known: Arrays, unknown: dict[str, Any], cotangents: Arrays) -> Arrays:
+    if op.source and (parts := source.take(op, unknown := dict(unknown))):
+        gather, others = op.source.gather, source.take(op, known)
+        x, pull_back = jax.vjp(
+            lambda own: gather(others | own), jax.tree.map(sharding.zeros, parts)
+        )
+        found = _transpose(op, known, unknown | {"x": jax.typeof(x)}, cotangents)
+        return found | pull_back(found["x"].astype(x.dtype))[0] if "x" in found else found
+    op, known = op.replace(source=None), source.grouped(op, known)
+    if isinstance(op, WithDerivatives):
+        return op.transpose(known, unknown, cotangents)
+    return transpose_by_definition(op, known, unknown, cotangents)
+
+
 def partial_jvp(
-    function: Callable[[Arrays], Arrays], primals: Arrays, tangents: Arrays
-) -> tuple[Arrays, Arrays]:
+    function: Callable[[Arrays], Any], primals: Arrays, tangents: Arrays
+) -> tuple[Any, Any]:
     """`jax.jvp`, in only those of the arrays that have tangents."""
-    moving = {name: primals[name] for name in tangents}
+    moving = {name: source.dense(primals[name]) for name in tangents}
     return jax.jvp(lambda own: function(primals | own), (moving,), (tangents,))
 
 
@@ -69,6 +85,7 @@ def transposed(
 
 def _by_definition(op: Op, results: Names) -> Callable[[Arrays], Arrays]:
     def function(arrays: Arrays) -> Arrays:
+        arrays = {name: source.dense(array) for name, array in arrays.items()}
         operands = op.ordered(arrays)
         like = jax.typeof(arrays[operands[0]])
         problem = lowering.describe(op, operands[0], like, results, "any")

@@ -1,6 +1,7 @@
 """The steps that follow an op's sums, as oneDNN's post-ops do."""
 
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -21,14 +22,21 @@ def sum_dtype(dtype: DTypeLike) -> jnp.dtype:
 
 @dataclasses.dataclass(frozen=True)
 class Binary:
-    """A "scale", a "divisor" or a "bias" has a number for each channel. A "residual" is like y."""
+    """A "scale", a "divisor" or a "bias" has a number for each channel.
+
+    An "embedding" is added, and has one for each image and channel. A "residual" is like y.
+    """
 
     kind: str
     operand: str
 
     @property
     def is_added(self) -> bool:
-        return self.kind in ("bias", "residual")
+        return self.kind in ("bias", "embedding", "residual")
+
+    @property
+    def is_by_channel(self) -> bool:
+        return self.kind not in ("embedding", "residual")
 
     def apply(self, z: Array, operand: Array) -> Array:
         operand = operand.astype(z.dtype)
@@ -163,14 +171,18 @@ class Epilogue:
         return bool(self.steps)
 
     def __str__(self) -> str:
-        """Part of a `Signature`. There a divisor is a scale, and biases in a row are one."""
+        """Part of a `Signature`. There a divisor is a scale, and biases in a row are one.
+
+        It ends before an embedding, as it does in stored tunings.
+        """
 
         def word(step: Step) -> str:
             if isinstance(step, Activation):
                 return step.name + ("" if step.alpha is None else f"({step.alpha:g})")
             return f"clamp({step.low:g},{step.high:g})" if isinstance(step, Clamp) else step.kind
 
-        words = " ".join(word(step) for step in self.steps if not isinstance(step, Cast))
+        steps = itertools.takewhile(lambda step: step.kind != "embedding", self.steps)
+        words = " ".join(word(step) for step in steps if not isinstance(step, Cast))
         return re.sub("bias( bias)+", "bias", words).replace("divisor", "scale")
 
     @property
@@ -223,7 +235,7 @@ class Epilogue:
         """The steps at its start that have a number for each channel."""
         found = []
         for step in self.steps:
-            if not isinstance(step, Binary) or step.kind == "residual":
+            if not isinstance(step, Binary) or not step.is_by_channel:
                 break
             found.append(step)
         return found

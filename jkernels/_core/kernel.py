@@ -23,6 +23,7 @@ class Kernel(abc.ABC):
     """One way to run one op. It knows nothing of transforms, sharding or other kernels."""
 
     name: str
+    takes_source = False  # whether its x may be a `Gathered`
 
     def unsupported(self, problem: Problem) -> str | None:
         """Why it cannot run this problem."""

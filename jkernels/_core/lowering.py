@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
-from jkernels._core import choice, parts, placement, sharding
+from jkernels._core import choice, parts, placement, sharding, source
 from jkernels._core.kernel import Configuration
 from jkernels._core.op import Arrays, Names, Op, Parts, Problem
 
@@ -62,12 +62,18 @@ def run(problem: Problem, configuration: Configuration, arrays: Arrays) -> Array
 
 def _run(problem: Problem, configuration: Configuration, arrays: Arrays) -> Arrays:
     own, rest = configuration.kernel.share(problem)
+    takes_source = configuration.kernel.takes_source and own.shape("x") == problem.shape("x")
+    if "x" in arrays and not takes_source:
+        arrays = arrays | {"x": source.dense(arrays["x"])}
     given = {
         name: array.astype(own.dtype) if rest and own.op.layout(name).is_activation else array
         for name, array in arrays.items()
         if name not in rest.operands
     }
-    given = {name: array.reshape(own.shape(name)) for name, array in given.items()}
+    given = {
+        name: array if isinstance(array, source.Gathered) else array.reshape(own.shape(name))
+        for name, array in given.items()
+    }
     readable, given = configuration.kernel.readable(own, configuration, given)
     found = configuration.kernel.run(readable, configuration, given)
     if readable.op != own.op:
@@ -88,6 +94,7 @@ def as_function(
 
     def local(*arrays: jax.Array) -> list[jax.Array]:
         flat = {n: a.reshape(problem.shape(n)) for n, a in zip(operands, arrays, strict=True)}
+        flat = source.grouped(op, flat)
         found = op.compose(problem, functools.partial(run, problem, configuration), flat)
         return [
             found[n].reshape(op.shape(n, operands[0], arrays[0].shape)) for n in problem.results

@@ -5,13 +5,14 @@ import dataclasses
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
 import jax.numpy as jnp
 from jax import Array
 
 from jkernels._core.epilogue import Epilogue, sum_dtype
 from jkernels._core.placement import Device
+from jkernels._core.source import Source
 from jkernels._core.tuning import Signature, Tuning
 
 Names = tuple[str, ...]
@@ -47,6 +48,7 @@ class Op(abc.ABC):
     has_epilogue: ClassVar = False  # whether `accelerate` may add steps to it
 
     epilogue: Epilogue = dataclasses.field(default_factory=Epilogue)  # applied to y
+    source: Source | None = None  # If x is made of other arrays, those are operands in its place.
     implementation: str | None = None
     tuning: Tuning | None = None
     checks_nan: bool = False  # whether `checkify` should see a NaN in its results
@@ -124,11 +126,19 @@ class Op(abc.ABC):
         return known.get(name) or known.setdefault(name, self._layout(name))
 
     def _layout(self, name: str) -> Layout:
+        if self.is_of_source(name):
+            return cast(Source, self.source).layouts[name]
         kind = self.epilogue.operands.get(name)
         if not kind:
             return self.own_layout("y" if name == "derivative" else name)
         y: Any = self.own_layout("y")
+        if kind == "embedding":
+            axes = enumerate(y.sizes, -len(y.sizes))
+            return y._replace(sizes=tuple(n if i == y.channel_axis else 1 for i, n in axes))
         return y if kind == "residual" else Layout((y.sizes[y.channel_axis],), -1, batched=False)
+
+    def is_of_source(self, name: str) -> bool:
+        return self.source is not None and name in self.source.layouts
 
     def ordered(self, names: Iterable[str]) -> Names:
         """Operands, with one that is like x or y first."""
@@ -137,10 +147,14 @@ class Op(abc.ABC):
 
     def own_shape(self, name: str, groups: int) -> tuple[int, ...]:
         sizes, axis, *_ = self.layout(name)
+        if self.is_of_source(name):
+            return sizes
         return tuple(n * groups if i == axis else n for i, n in enumerate(sizes, -len(sizes)))
 
     def groups(self, name: str, shape: Sequence[int]) -> int:
         """How many the array `name` has, if this is its shape."""
+        if self.is_of_source(name):
+            return cast(Source, self.source).groups
         layout: Any = self.layout(name)
         return shape[layout.channel_axis] // layout.sizes[layout.channel_axis]
 

@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jkernels._core import autodiff, lowering, sharding
+from jkernels._core import autodiff, lowering, sharding, source
 from jkernels._core.op import Arrays, Names, Op
 
 op_p = Primitive("jkernels")
@@ -22,6 +22,7 @@ op_p = Primitive("jkernels")
 
 def bind(op: Op, results: Names, **operands: Any) -> Arrays:
     """Applies an op to the operands that are not None."""
+    op, operands = source.flattened(op, operands)
     names = op.ordered(name for name, array in operands.items() if array is not None)
     arrays = sharding.align(op, names, [operands[name] for name in names])
     found = op_p.bind(*arrays, op=op, operands=names, results=results)

@@ -67,7 +67,7 @@ def is_known(value: Value) -> bool:
     """Whether `array` can work it out, from constants on one device and from steady state."""
 
     def stand_in(leaf: Value) -> np.ndarray | None:
-        is_given = isinstance(leaf.known, Steady) or _is_concrete(leaf)
+        is_given = isinstance(leaf.known, Steady) or is_concrete(leaf)
         return np.ones((), leaf.aval.dtype) if is_given and _is_real(leaf) else None
 
     return value.aval.sharding.mesh.empty and _evaluated(value, stand_in, True) is not None
@@ -87,7 +87,7 @@ def number(value: Value) -> float | None:
     """The one real number that fills it."""
 
     def element(leaf: Value) -> np.ndarray | None:
-        is_number = _is_concrete(leaf) and _is_real(leaf) and leaf.aval.size == 1
+        is_number = is_concrete(leaf) and _is_real(leaf) and leaf.aval.size == 1
         return np.asarray(leaf.known, leaf.aval.dtype) if is_number else None
 
     found = _evaluated(value, element, True)
@@ -136,7 +136,7 @@ def _evaluated(
         return np.asarray(_ARITHMETIC[node.name](*sources), dtype)
 
 
-def _is_concrete(leaf: Value) -> bool:
+def is_concrete(leaf: Value) -> bool:
     known = leaf.known
     if known is None or isinstance(known, jax.core.Tracer | Steady | Derived):
         return False

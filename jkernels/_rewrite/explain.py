@@ -128,6 +128,9 @@ def _of_op(site: Site) -> Iterator[Entry]:
         candidate = chosen if is_joined or problem is whole else choice.choose(problem)
         op, (own, rest), notes = problem.op, candidate.configuration.kernel.share(problem), []
         fused = [*map(_name, own.op.covered_steps().steps)]
+        if op.source and candidate.configuration.kernel.takes_source:
+            before = *op.source.words(), *map(_name, op.source.steps.steps)
+            fused.insert(0, f"({' '.join(before)})")
         if is_joined and "gate" in operands:
             fused.insert(0, "gate")
         if is_joined and "sums" in whole.results and problem is layers[-1]:

@@ -69,13 +69,16 @@ def of_op(node: Node) -> Layer | None:
     return Layer(node.op, node.inputs[0].aval, operands, (*node.inputs,), y, order, y.aval.dtype)
 
 
+def moved(array: Array, moves: tuple[Move, ...]) -> Array:
+    for function, *more in moves:
+        array = function(array, *more)
+    return array
+
+
 def apply(layer: Layer, *inputs: Array) -> list[Array]:
     """The outputs of a static layer."""
-    arrays = {}
-    for (name, moves), array in zip(layer.operands, inputs, strict=True):
-        for function, *more in moves:
-            array = function(array, *more)
-        arrays[name] = array
+    pairs = zip(layer.operands, inputs, strict=True)
+    arrays = {name: moved(array, moves) for (name, moves), array in pairs}
     y, *statistics = layer.run(layer, arrays)
     wanted, sharding = layer.result, layer.result.sharding
     is_explicit = bool(sharding.mesh.explicit_axes)

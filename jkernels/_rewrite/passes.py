@@ -11,7 +11,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun
 
 from jkernels._core.primitive import op_p
 from jkernels._rewrite import layer, moves, nested, raising, trace
-from jkernels._rewrite.fusing import blocks, layout, loops, memory, outputs, weights
+from jkernels._rewrite.fusing import blocks, inputs, layout, loops, memory, outputs, weights
 from jkernels._rewrite.graph import Graph
 from jkernels._rewrite.target import Target
 
@@ -34,6 +34,7 @@ PASSES = (
     blocks.form_blocks,
     memory.keep_inputs,
     memory.normalise_in_place,
+    inputs.fuse_inputs,
 )
 
 # JAX's caches go by a jaxpr's identity. None stands for the jaxpr itself, which must not be kept.

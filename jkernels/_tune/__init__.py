@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jkernels._core import choice, placement
+from jkernels._core import choice, placement, source
 from jkernels._core.op import Problem
 from jkernels._core.tuning import Entry, Tuning
 from jkernels._rewrite import accelerate, explain
@@ -90,10 +90,11 @@ def passes(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Pass]:
     sites = explain.sites_of(accelerate(fn, tuning=_EveryKernel()), args, kwargs)
     found, sizes = dict[Any, Pass](), collections.Counter[Any]()
     for site in (site for site in sites if site.node.op):
-        problem, operands = site.problem(tuning=None), site.node.operands
-        results = problem.results
+        problem = site.problem(tuning=None)
+        operands = source.grouped(problem.op, {n: v.aval for n, v in site.node.operands.items()})
+        problem, results = problem.replace(op=problem.op.replace(source=None)), problem.results
         if (key := choice.signature(problem)) and results != ("dbias",):
-            dtypes = {name: value.aval.dtype for name, value in operands.items()}
+            dtypes = {name: like.dtype for name, like in operands.items()}
             found.setdefault(key, Pass(problem, dtypes))
             sizes[key] += sum(math.prod(problem.shape(name)) for name in (*operands, *results))
     return [found[key] for key, _ in sizes.most_common()]

@@ -113,7 +113,7 @@ def test_each_spelling_in_both_passes(name):
     "shape", [(1, 4, 24, 40), (2, 1, 1, 40), (2, 4, 24, 1), (24, 40), ()], ids=str
 )
 def test_the_gradient_of_a_bias(shape):
-    bias = np.float32(_random.standard_normal(shape))
+    bias = np.asarray(_random.standard_normal(shape), np.float32)
     check(lambda bias, k, v: attend(Q, k, v, lambda s: s + bias), bias, K, V)
 
 

@@ -3,7 +3,7 @@
 import functools
 import warnings
 
-from jkernels._backends.cpu import between, block, choice, library
+from jkernels._backends.cpu import between, block, choice, library, resample
 from jkernels._core import Backend
 from jkernels._core.op import Problem
 
@@ -33,6 +33,7 @@ BACKEND = Backend(
     {
         "convolution": choice.kernels,
         "block": lambda problem: [block.BLOCK],
+        "resampling": lambda problem: [resample.RESAMPLE],
         **dict.fromkeys(
             ("pooling", "moments", "normalisation", "attention", "backward"), between.kernels
         ),

@@ -15,10 +15,7 @@ MIN_ELEMENTS = 2**12  # Below this, XLA gains more by fusing the neighbours.
 
 class Between(LayerKernel):
     def not_preferred(self, problem: Problem[Any]) -> str | None:
-        *_, channels = shape = problem.shape("x")
-        if channels < 8 or math.prod(shape) < MIN_ELEMENTS:
-            return "its channels or its pixels are too few"
-        return None
+        return "its pixels are too few" if math.prod(problem.shape("x")) < MIN_ELEMENTS else None
 
 
 class Pool(Between):
@@ -40,6 +37,7 @@ class Pool(Between):
 
 class Moments(Between):
     name = "moments"
+    takes_source = True
 
     def descriptor(self, problem: Problem[Any]) -> Words:
         op = problem.op
@@ -61,14 +59,18 @@ class Norm(Moments):
         self, problem: Problem[Any], configuration: Configuration, arrays: Arrays
     ) -> Request:
         own = super().request(problem, configuration, arrays)
-        return _in_place(own, problem.op.made_in) if problem.op.spends_x else own
+        return (
+            _in_place(own, problem.op.made_in)
+            if problem.op.spends_x and "x" in own.operands
+            else own
+        )
 
 
 class Backward(LibraryKernel):
     """A kernel's backward pass, which takes the forward pass's operands and dy."""
 
     def __init__(self, forward: Between) -> None:
-        self.forward, self.name = forward, forward.name
+        self.forward, self.name, self.takes_source = forward, forward.name, forward.takes_source
 
     def unsupported(self, problem: Problem[Any]) -> str | None:
         if self.forward is MOMENTS:
@@ -87,7 +89,7 @@ class Backward(LibraryKernel):
         operands = self.forward.buffers(own, {"dy": arrays["dy"]} | arrays)
         if self.forward is SUM_POOL:
             del operands["x"]
-        request = Request(operands, types, [self.forward.layer(own)])
+        request = Request(operands, types, [self.forward.layer(own, arrays)])
         # After a nonlinearity, dy is seldom read by anything else.
         spends_dy = self.forward is NORM and own.op.epilogue.nonlinearity and like
         return _in_place(request, own.op.made_in) if spends_dy else request

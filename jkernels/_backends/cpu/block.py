@@ -45,6 +45,8 @@ class Block(LibraryKernel):
             return "it takes only an expansion, a depthwise layer and a projection, or two of them"
         if any("residual" in layer.op.epilogue.operands for layer in layers[:-1]):
             return "only its last layer may add a residual"
+        if any("embedding" in layer.op.epilogue.operands for layer in layers):
+            return "it adds no embedding"
         if "sums" in problem.results and (letters[-1] != "d" or problem.dtype.itemsize < 4):
             return "it finds sums only of a depthwise layer, in float32"
         return super().unsupported(problem)
@@ -79,7 +81,7 @@ class Block(LibraryKernel):
             own = _kernel(layer).buffers(layers[index], own)
             operands |= {f"{index}.{name}": array for name, array in own.items()}
         types = {f"{len(layers) - 1}.{name}": own for name, own in result_types(problem).items()}
-        described = [_kernel(layer).layer(layer) for layer in layers]
+        described = [_kernel(layer).layer(layer, {}) for layer in layers]
         for _, words in described[:-1] if problem.op.casts else ():
             words["cast_after"] = problem.dtype.name
         return Request(operands, types, described)

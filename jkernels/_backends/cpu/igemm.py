@@ -19,7 +19,8 @@ def _mirrors(problem: Problem) -> bool:
 
 class Igemm(ConvolutionKernel):
     name = "igemm"
-    packs = True
+    packs = takes_source = True
+    later_steps = ("embedding", *ConvolutionKernel.later_steps)
 
     def panel(self, problem: Problem, configuration: Configuration) -> int:
         is_one_matrix = problem.groups == problem.weight_batch == 1
@@ -61,6 +62,7 @@ class Transposing(Igemm):
     """XLA makes a channels-first problem channels-last, which may leave it fewer axes."""
 
     name = "igemm, channels-last"
+    later_steps = ConvolutionKernel.later_steps
 
     def unsupported(self, problem: Problem) -> str | None:
         if not problem.op.channels_first or self.last(problem).op.rank == problem.op.rank:

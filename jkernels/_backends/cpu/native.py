@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,8 +10,9 @@ from jax import Array
 from jkernels._backends.cpu import library, words
 from jkernels._backends.cpu.call import call
 from jkernels._backends.cpu.words import Words
-from jkernels._core import Arrays, Configuration, Epilogue, Kernel
+from jkernels._core import Arrays, Axis, Configuration, Epilogue, Kernel
 from jkernels._core.op import Problem
+from jkernels._core.source import STEP_PREFIX, Gathered
 
 MAX_STEP = 2**20  # of a stride or dilation
 
@@ -60,6 +61,13 @@ class LibraryKernel(Kernel):
 class LayerKernel(LibraryKernel):
     """It runs one layer."""
 
+    later_steps: tuple[str, ...] = (
+        "cast",
+        "residual",
+        "activation",
+        "clamp",
+    )  # than those by channel
+
     @property
     def library_name(self) -> str:
         return self.name.partition(",")[0]
@@ -69,17 +77,18 @@ class LayerKernel(LibraryKernel):
         """The words of its shape."""
 
     def unsupported(self, problem: Problem) -> str | None:
-        if any(max(a.stride, a.dilation) > MAX_STEP for a in getattr(problem.op, "axes", ())):
+        windows = (a for a in getattr(problem.op, "axes", ()) if isinstance(a, Axis))
+        if any(max(a.stride, a.dilation) > MAX_STEP for a in windows):
             return f"it takes only strides and dilations up to {MAX_STEP}"
         return super().unsupported(problem)
 
     def fused_steps(self, epilogue: Epilogue) -> int:
         count = len(epilogue.by_channel())
         later = epilogue.split(count)[1]
-        return count + later.matching(("cast", "residual", "activation", "clamp"))
+        return count + later.matching(self.later_steps)
 
     def request(self, problem: Problem, configuration: Configuration, arrays: Arrays) -> Request:
-        name, own = self.layer(problem)
+        name, own = self.layer(problem, arrays)
         if "saved" in arrays:
             own["saves_output"] = problem.op.epilogue.nonlinearity.saves_output(problem.dtype)
         return Request(self.buffers(problem, arrays), result_types(problem), [(name, own)])
@@ -87,15 +96,29 @@ class LayerKernel(LibraryKernel):
     def buffers(self, problem: Problem, arrays: Arrays) -> Arrays:
         """The operands as the handler takes them."""
         given = _with_affines(problem.op.epilogue, arrays)
+        if isinstance(x := given.get("x"), Gathered):
+            given = {name: own for name, own in given.items() if name != "x"} | _of_source(x)
         if "residual" in given:
             given["residual"] = given["residual"].astype(problem.dtype)
         if problem.dtype == jnp.float64:
             return given
         return {n: a.astype(jnp.float32) if a.dtype == jnp.float64 else a for n, a in given.items()}
 
-    def layer(self, problem: Problem) -> tuple[str, Words]:
+    def layer(self, problem: Problem, arrays: Arrays) -> tuple[str, Words]:
         own = self.descriptor(problem) | words.of_epilogue(problem.op.epilogue)
+        if isinstance(x := arrays.get("x"), Gathered):
+            own |= words.of_parts(x.source.parts) | _prefixed(words.of_epilogue(x.source.steps))
         return self.library_name, own
+
+
+def _prefixed(named: dict[str, Any]) -> dict[str, Any]:
+    return {STEP_PREFIX + name: own for name, own in named.items()}
+
+
+def _of_source(x: Gathered) -> Arrays:
+    parts, steps = dict(x.arrays), x.source.steps
+    rows = {name: parts.pop(STEP_PREFIX + name) for name in steps.operands}
+    return parts | _prefixed(_with_affines(steps, rows))
 
 
 def _with_affines(epilogue: Epilogue, arrays: Arrays) -> Arrays:

@@ -1,5 +1,6 @@
 """The text that describes a call to the library, as csrc/ffi/words.h reads it."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,10 +12,34 @@ from jkernels._core import Axis, Cast, Epilogue
 Words = dict[str, Any]  # A key that is true stands alone, and one that is false or None is absent.
 
 
+def by_axis(facts: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(("width", "height", "depth"), reversed(facts), strict=False))
+
+
+def of_list(numbers: np.ndarray) -> str:
+    """Each whole number's step from the one before. Equal steps in a row are "step*count"."""
+    steps = np.diff(numbers.astype(np.int64), prepend=0).tolist()
+    runs = ((step, len([*alike])) for step, alike in itertools.groupby(steps))
+    return ",".join(f"{step}*{count}" if count > 1 else str(step) for step, count in runs)
+
+
+def of_parts(parts: Sequence[Any]) -> Words:
+    """A part with x's own pixels needs no offsets for them."""
+    found: Words = {}
+    for index, part in enumerate(parts):
+        size, first, step = math.prod(part.shape), part.channels.start, 1
+        if part.shuffle or part.axes:
+            *pixels, channels = part.offsets()
+            found |= {f"part{index}_{name}": of_list(own) for name, own in by_axis(pixels).items()}
+            first, step = channels[0], np.diff(channels).max(initial=1)
+        found[f"part{index}_channels"] = f"{size},{first},{len(part.channels)},{step}"
+    return found
+
+
 def of_axes(axes: Sequence[Axis]) -> Words:
     return {
         name: ",".join(map(str, (a.size, a.out_size, a.taps, a.stride, a.dilation, a.low)))
-        for name, a in zip(("width", "height", "depth"), reversed(axes), strict=False)
+        for name, a in by_axis(axes).items()
     }
 
 

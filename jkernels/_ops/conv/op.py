@@ -264,7 +264,7 @@ class Convolution(Op):
         }
         step = {
             " ".join(problem.results): True,
-            str(self.epilogue): self.epilogue,
+            str(self.epilogue): str(self.epilogue),
             f"{jnp.dtype(self.weight_dtype)} weights": self.weight_dtype != problem.dtype,
             "prepared": self.panel,
             f"precision {' '.join(precisions)}": self.precision,

@@ -96,7 +96,7 @@ def normalise_in_place(graph: Graph) -> None:
     """A normalisation may overwrite x, and its backward pass dy, in the shape it was made in."""
     for node in [*graph.nodes]:
         forward = getattr(node.op, "forward", node.op)
-        if not isinstance(forward, Norm) or node.op.name == "tangent":
+        if not isinstance(forward, Norm) or node.op.name == "tangent" or node.op.source:
             continue
         chain = moves.reshaped_from(node.operands["x" if node.op is forward else "dy"])
         readers = {user for value in chain for user in value.users} - {v.producer for v in chain}

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jkernels._core import Kernel, sum_dtype
+from jkernels._core import Epilogue, sum_dtype
 from jkernels._core.epilogue import Clamp
 from jkernels._rewrite import constants, layer, moves
 from jkernels._rewrite.fusing import activations
@@ -34,16 +34,16 @@ def of_op(graph: Graph, node: Node) -> Layer | None:
         return None
     if (best := graph.target.best(own.problem(graph))).backend == "xla":
         return None
-    longer = extended(graph, own, best.configuration.kernel)
+    longer = extended(graph, own, best.configuration.kernel.fused_steps)
     return None if longer is own else longer
 
 
-def extended(graph: Graph, layer: Layer, kernel: Kernel | None) -> Layer:
-    """With all the steps that the kernel fuses. They may be wider, if they end in its type."""
+def extended(graph: Graph, layer: Layer, fused_steps: Callable[[Epilogue], int] | None) -> Layer:
+    """With all the steps that a kernel fuses. They may be wider, if they end in its type."""
     best = layer
     while longer := next(filter(None, (rule(graph, layer) for rule in RULES)), None):
         layer, steps = longer, longer.op.epilogue
-        if kernel and kernel.fused_steps(steps) < len(steps.steps):
+        if fused_steps and fused_steps(steps) < len(steps.steps):
             break
         is_rounded, was_rounded = (own.result.aval.dtype == own.dtype for own in (layer, best))
         if is_rounded and (steps != best.op.epilogue or not was_rounded):
@@ -69,6 +69,27 @@ def _by_channel(graph: Graph, layer: Layer) -> Layer | None:
     if node.name in ("sub", "div"):
         own.append((jnp.negative if node.name == "sub" else _checked,))
     return _then(layer, kind, node.outputs[0], (operand, own))
+
+
+def _embedding(graph: Graph, layer: Layer) -> Layer | None:
+    """layer -> + a number for each image and channel  =>  layer"""
+    z, op, y = layer.result, layer.op, layer.y_shape
+    other = _other_operand(z, node := graph.sole_reader(z), ["add"])
+    if (
+        not other
+        or not graph.target.takes_networks
+        or not moves.is_plain(z.aval)
+        or not other.shape
+    ):
+        return None
+    own = op.layout("y")
+    varies = [axis < -len(own.sizes) or axis == own.channel_axis for axis in range(-len(y), 0)]
+    runs = _runs([z.shape[i] for i in layer.order], [other.shape[i] != 1 for i in layer.order])
+    if runs != _runs(y, varies) or z.aval.dtype != layer.dtype:
+        return None
+    shape = tuple(size if is_varying else 1 for size, is_varying in zip(y, varies, strict=True))
+    way: list[Move] = [(jnp.transpose, layer.order), (jnp.reshape, shape)]
+    return _then(layer, "embedding", node.outputs[0], (other, way))
 
 
 def _residual(graph: Graph, layer: Layer) -> Layer | None:
@@ -127,6 +148,7 @@ RULES: list[Callable[[Graph, Layer], Layer | None]] = [
     _activation,
     _by_channel,
     _residual,
+    _embedding,
     _clamp,
     _conversion,
     _move,

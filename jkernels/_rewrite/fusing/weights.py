@@ -80,8 +80,8 @@ def pack_weights(graph: Graph) -> None:
     for node in [*graph.nodes] if graph.target.is_staged else ():
         if node.op and node in graph.nodes:
             op, operands = _packed(graph, node) or (node.op, node.operands)
-            rows = (name for name, kind in op.epilogue.operands.items() if kind != "residual")
-            operands |= {name: _folded(graph, operands[name]) for name in rows}
+            rows = (name for name in op.epilogue.operands if not op.layout(name).batched)
+            operands |= {name: folded(graph, operands[name]) for name in rows}
             if operands != node.operands:
                 found = layer.bind(graph, node, op, node.params["results"], operands)
                 graph.replace(node.outputs, found)
@@ -89,7 +89,7 @@ def pack_weights(graph: Graph) -> None:
 
 def _packed(graph: Graph, node: Node) -> tuple[Forward, dict[str, Value]] | None:
     op, operands, target = node.op, node.operands, graph.target
-    if not isinstance(op, Forward) or "w" not in operands or not target.takes_networks:
+    if not isinstance(op, Forward) or not {"x", "w"} <= {*operands} or not target.takes_networks:
         return None
     if op.weight_axes or not constants.is_known(w := operands.pop("w")):
         return None
@@ -105,7 +105,7 @@ def _packed(graph: Graph, node: Node) -> tuple[Forward, dict[str, Value]] | None
     return op.replace(panel=panel, weights_first=False), operands | {"panels": panels}
 
 
-def _folded(graph: Graph, row: Value) -> Value:
+def folded(graph: Graph, row: Value) -> Value:
     """In the type of sums. `checkify` must see where a number that is not finite came from."""
     if not row.producer or not constants.is_known(row):
         return row

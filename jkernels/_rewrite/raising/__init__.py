@@ -5,27 +5,47 @@ from collections.abc import Callable
 from jkernels._rewrite.fusing import outputs
 from jkernels._rewrite.graph import Graph, Node
 from jkernels._rewrite.layer import Layer
-from jkernels._rewrite.raising import attention, conv, dense, norm, pool, spellings
+from jkernels._rewrite.raising import (
+    attention,
+    conv,
+    dense,
+    norm,
+    offsets,
+    pool,
+    resample,
+    spellings,
+)
 from jkernels._rewrite.raising.backward import BackwardPass
 
 # It gives the layer at a node, or the reason that `explain` prints, or None if there is no layer.
 Reader = Callable[[Graph, Node], Layer | str | None]
 
+
+def _product(graph: Graph, node: Node) -> Layer | str | None:
+    return (
+        resample.of_products(graph, node) or attention.read(graph, node) or dense.read(graph, node)
+    )
+
+
 READERS: dict[str, Reader] = {
     "reduce_sum": norm.read,
     "conv_general_dilated": conv.read,
-    "dot_general": lambda graph, node: attention.read(graph, node) or dense.read(graph, node),
+    "dot_general": _product,
     "reduce_window_max": pool.read,
     "reduce_window_sum": pool.read,
     "jkernels": outputs.of_op,
+    **dict.fromkeys(offsets.FIRST_MOVES, resample.of_moves),
 }
+# The layer before a normalisation could take some of its steps, so that comes first. Moves come
+# last, since their backward pass is found from that of the layer which reads them.
+_TURNS = {"reduce_sum": -1} | dict.fromkeys(offsets.FIRST_MOVES, 1)
 
 
 def raise_ops(graph: Graph) -> None:
     spellings.split_complex(graph)
+    graph.drop_idle(node for node in graph.nodes if node.name == "slice")  # as `jnp.pad` leaves
     backward = BackwardPass(graph)
-    # A normalisation comes first, since the layer before it could take some of its steps.
-    for node in sorted(graph.in_order(), key=lambda node: node.name != "reduce_sum"):
+    for node in sorted(graph.in_order(), key=lambda node: _TURNS.get(node.name, 0)):
         reader = READERS.get(node.name)
         if not reader or node not in graph.nodes or backward.pair(reader, node):
             continue

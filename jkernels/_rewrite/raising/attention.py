@@ -181,7 +181,7 @@ def _of_first(product: Node, keys: list[int]) -> tuple[_Roles, Any, Any] | None:
         free.reverse()
     if [label for label in free[1] if shape[label] != 1] != keys:
         return None
-    # The heads are the last batch axis of the queries, unless that is their only one and their first.
+    # The heads are the last batch axis of the queries, unless it is their only one and first.
     of_batch = sides[0][1]
     batch = sorted((i for i in range(count) if shape[i] != 1), key=of_batch.__getitem__)
     has_heads = len(batch) > 1 or (batch and of_batch[batch[0]] > 0)
@@ -248,7 +248,7 @@ def _arranging(step: _Step, roles: _Roles, shape: tuple[int, ...]) -> tuple[list
 
 
 def _arranged(a: Array, places: tuple, full: tuple, sizes: tuple, is_inverted: bool) -> Array:
-    """`places` has, for each axis, its place in the shape `full`, or None if its first element serves."""
+    """`places` has, for each axis, its place in `full`, or None if its first element serves."""
     a = a[tuple(0 if place is None else slice(None) for place in places)]
     kept = [place for place in places if place is not None]
     a = a.transpose(sorted(range(a.ndim), key=kept.__getitem__))

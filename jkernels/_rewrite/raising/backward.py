@@ -21,6 +21,7 @@ from jkernels._rewrite.layer import Layer, apply
 from jkernels._rewrite.matching import Match
 
 _MAX_STEPS = 4  # from dy to a node that also reads the forward pass
+_UNDOING_MOVES = ("split", "slice", "reshape", "scatter-add")
 
 
 class _End(NamedTuple):
@@ -60,8 +61,12 @@ class BackwardPass:
             return ends if ends and _is_private(inner, kept, match.nodes | {*nodes}) else []
 
         # Weights that many layers share lead to all of their cotangents, so they are tried last.
-        for values in ([*inner, layer.inputs[0]], moving[1:]):
-            found = ((dy, ends_from(dy)) for dy in self._cotangents(values, layer.result.aval))
+        guesses = (
+            self._cotangents(own, layer.result.aval)
+            for own in ([*inner, layer.inputs[0]], moving[1:])
+        )
+        for guess in itertools.chain(guesses, [self._moved_back(layer)]):
+            found = ((dy, ends_from(dy)) for dy in guess)
             dy, ends = max(found, key=lambda pair: len(pair[1]), default=(layer.result, []))
             if ends:
                 self._replace(layer, dy, ends)
@@ -91,6 +96,15 @@ class BackwardPass:
         alike = (v for v in found if isinstance(v.aval, jax.core.ShapedArray))
         alike = (v for v in alike if (v.shape, v.aval.dtype) == (like.shape, like.dtype))
         return sorted(alike, key=lambda value: value.producer.place if value.producer else ())
+
+    def _moved_back(self, layer: Layer) -> list[Value]:
+        """A resampling's dy meets nothing of the forward pass. Any that is moved so will serve."""
+        nodes = self._backward if layer.op.name == "resampling" else ()
+        firsts = sorted(
+            (own for own in nodes if own.name in _UNDOING_MOVES), key=lambda own: own.place
+        )
+        given = (value for node in firsts if node in self._graph.nodes for value in node.inputs)
+        return [*dict.fromkeys(value for value in given if value.aval == layer.result.aval)]
 
     def _match(
         self, layer: Layer, nodes: list[Node], inputs: list[Value], count: int, dy: Value

@@ -36,7 +36,7 @@ def read(graph: Graph, node: Node) -> Layer | str:
     best, names = target.best(problem), dict(layer.operands)
     kernel = best.configuration.kernel
     if best.backend != "xla":
-        return layer if "dy" in names else outputs.extended(graph, layer, kernel)
+        return layer if "dy" in names else outputs.extended(graph, layer, kernel.fused_steps)
     # On a CPU, JAX's own gradients of a convolution with a dilated lhs are very slow.
     is_mirrored = next(iter(names)) == "dy" and target.platform == "cpu"
     is_better = is_mirrored or xla.improves_on_lax(problem, kernel)

@@ -46,7 +46,7 @@ def _with_weights(graph: Graph, node: Node, side: int) -> Layer | str:
     problem = layer.problem(graph)
     if (best := graph.target.best(problem)).backend == "xla":
         return choice.why_not_a_kernel(problem)
-    layer = outputs.extended(graph, layer, best.configuration.kernel)
+    layer = outputs.extended(graph, layer, best.configuration.kernel.fused_steps)
     if problem.has_constant_weights and problem.weight_batch == 1:
         return layer
     if node.is_backward:

@@ -37,11 +37,13 @@ def read(graph: Graph, node: Node) -> Layer | None:
     if not layer or (best := graph.target.best(layer.problem(graph))).backend == "xla":
         return None
     kernel = best.configuration.kernel
-    if (longer := outputs.extended(graph, layer, kernel)).result.aval.dtype == layer.dtype:
+    if (
+        longer := outputs.extended(graph, layer, kernel.fused_steps)
+    ).result.aval.dtype == layer.dtype:
         return longer
     wide = layer.result.aval.dtype  # It never rounds to x's type, so x is widened.
     layer = layer._replace(like=layer.like.update(dtype=wide), dtype=wide)
-    return outputs.extended(graph, layer, kernel)
+    return outputs.extended(graph, layer, kernel.fused_steps)
 
 
 def _run(layer: Layer, arrays: Arrays) -> list[jax.Array]:

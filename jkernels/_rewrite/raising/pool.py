@@ -12,7 +12,7 @@ from jkernels._rewrite.fusing import outputs
 from jkernels._rewrite.graph import Graph, Node
 from jkernels._rewrite.layer import Layer
 
-MAX_OVERLAP = 256  # the windows that hold one input
+MAX_OVERLAP = 256  # the windows that hold one input, along one axis
 
 
 def read(graph: Graph, node: Node) -> Layer | str:
@@ -31,7 +31,7 @@ def read(graph: Graph, node: Node) -> Layer | str:
         return "its window is not over 1 to 3 axes beside the channels"
     if max(params["base_dilation"]) > 1 or any(min(a.low, a.high) < 0 for a in axes):
         return "it dilates or crops its input"
-    if math.prod(cdiv(axis.taps, axis.stride) for axis in axes) > MAX_OVERLAP:
+    if max(cdiv(axis.taps, axis.stride) for axis in axes) > MAX_OVERLAP:
         return "its windows overlap as those of a running sum do, for which XLA has a quicker way"
 
     op = Pool(tuple(spatial), node.name.endswith("max"), is_first, checks_nan=True)
@@ -43,4 +43,4 @@ def read(graph: Graph, node: Node) -> Layer | str:
     problem = layer.problem(graph)
     if (best := graph.target.best(problem)).backend == "xla":
         return choice.why_not_a_kernel(problem.replace(op=op.channels_last() or op))
-    return outputs.extended(graph, layer, best.configuration.kernel)
+    return outputs.extended(graph, layer, best.configuration.kernel.fused_steps)

@@ -62,7 +62,7 @@ def _summed(formula: Hashable) -> frozenset[int]:
 
 
 def _spread(forms: dict[Value, _Form], readers: Readers, is_in_rule: bool) -> dict[Value, _Form]:
-    """With the forms of all that follows from these. Outside a derivative's rule, a softmax ends it."""
+    """With the forms of all that follows. Outside a derivative's rule, a softmax ends it."""
     pending = [*forms]
     for value in pending:
         for node in readers(value) if is_in_rule or not _summed(forms[value].formula) else ():

@@ -31,7 +31,7 @@ class Attending(Named):
         def draw(name):
             shape = *(batch,) * op.layout(name).batched, *op.own_shape(name, heads)
             if self.data == "waves":  # smooth and off centre, so that a few keys take each row
-                return np.float32(1 + 2 * np.sin(np.arange(np.prod(shape)) / 37).reshape(shape))
+                return np.float32(0.5 + 2 * np.sin(np.arange(np.prod(shape)) / 7).reshape(shape))
             return random.standard_normal(shape, np.float32)
 
         arrays = {name: draw(name) for name in "xkv"}

@@ -34,7 +34,7 @@ class Pooled(Named):
         random, dtype = np.random.default_rng(0), jnp.dtype(self.dtype)
         x = random.standard_normal(self.shape).round(1).astype(dtype)  # with many ties
         x.reshape(-1)[[3, x.size // 2, -1]] = np.nan, np.inf, -np.inf
-        x[0, ..., 1] = -np.inf
+        x[0, ..., 1:2] = -np.inf
         axes = tuple(Axis(size, *self.window) for size in self.shape[1:-1])
         padding = [(0, 0), *((a.low, a.high) for a in axes), (0, 0)]
         padded = np.pad(np.float64(x), padding, constant_values=-np.inf if self.is_max else 0)
@@ -68,7 +68,7 @@ class Normalised(Named):
     is_centred: bool = True
     step: str = "forward"  # or "moments", "backward" or "parameters"
 
-    def trial(self, panel):
+    def trial(self, panel, x=None):
         random, (batch, pixels, groups, size, width) = np.random.default_rng(0), self.shape
         epilogue, row = Epilogue(), (groups, size, 1)
         for name in self.steps:
@@ -82,6 +82,7 @@ class Normalised(Named):
             )
             for name, shape in shapes.items()
         }
+        arrays |= {} if x is None else {"x": x.reshape(self.shape)}
         op = Norm(pixels, size, width, epsilon=0.01, is_centred=self.is_centred, epilogue=epilogue)
         found = self._answers({name: np.float64(array) for name, array in arrays.items()})
         if pixels * groups * width > 1 and self.step != "moments":
@@ -144,6 +145,11 @@ POOLS = [
         Pooled((1, 30, 80, 70), (2, 5, 1, 0, 3)),
         Pooled((2, 3000, 24), (5, 3, 1, 2, 2), is_max=False),
         Pooled((2, 1, 1, 8), (3, 1, 1, 1, 1)),
+        Pooled((2, 20, 23, 19), (9, 1, 1, 4, 4)),
+        Pooled((1, 40, 41, 6), (20, 1, 1, 3, 16), dtype="bfloat16"),
+        Pooled((2, 33, 30, 1), (7, 2, 1, 3, 3), is_max=False),
+        Pooled((1, 9, 8, 11, 2), (5, 1, 1, 2, 2)),
+        Pooled((2, 30, 50, 1), (2, 2)),
         Pooled((1, 4, 5, 6, 16), (2, 1, 1, 0, 1), is_max=False, dtype="float16"),
     ]
     for step in ("forward", "backward")
@@ -163,7 +169,11 @@ NORMS = [
         Normalised((2, 1, 3, 7, 1), _then("relu"), "float16"),
         Normalised((1, 17, 1, 300, 1), _then("hard_swish"), is_centred=False),
         Normalised((3, 1, 4, 20, 49), _then("leaky_relu")),
+        Normalised((2, 1001, 6, 1, 1), _then("residual", "gelu")),
+        Normalised((3, 700, 1, 3, 1), _then("relu"), "bfloat16"),
+        Normalised((2, 515, 1, 1, 1)),
         # Batch, in both layouts
+        Normalised((1, 4803, 12, 1, 1), _then("relu")),
         Normalised((1, 9001, 24, 1, 1), _then("relu6")),
         Normalised((1, 98, 600, 1, 1), _then("residual", "gelu_exact"), "bfloat16"),
         Normalised((1, 5, 19, 1, 2501), _then("residual", "relu")),

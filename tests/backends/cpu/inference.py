@@ -51,12 +51,14 @@ class Layer(Named):
     steps: tuple = ()
     form: str = "forward"  # or "prepared"; or backward: "dx", "mirrored" or "gradients"
 
-    def trial(self, panel):
+    def trial(self, panel, x=None):
         kernel, fused = (
             {"igemm": IGEMM, "winograd": WINOGRAD}[self.algorithm],
             Fused(self.case, self.steps),
         )
         op, (arrays, dy, y) = fused.op, _drawn(fused)
+        if x is not None:
+            y = fused.expected(arrays := arrays | {"x": x})
         if self.form not in ("forward", "prepared"):
             op = Backward(**{f.name: getattr(op, f.name) for f in dataclasses.fields(Backward)})
             op, x = op.replace(has_mirrored_weights=self.form == "mirrored"), arrays["x"]

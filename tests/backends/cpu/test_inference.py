@@ -13,7 +13,7 @@ from jkernels._core import primitive
 from jkernels._core.definition import DEFINITION
 from jkernels._core.kernel import Configuration
 from jkernels._rewrite.explain import entries
-from tests.backends.cpu import attention, between, inference
+from tests.backends.cpu import attention, between, inference, sources
 from tests.backends.cpu.between import NORMS, POOLS
 from tests.backends.cpu.inference import BLOCKS, IGEMMS, WINOGRADS
 from tests.cases import Case, assert_close, sweep
@@ -34,7 +34,9 @@ def run(trial, isa, transform=lambda f: f):
 
 # The sanitizer's test runs all of them, outside XLA.
 @pytest.mark.parametrize(
-    "case", sweep(inference.ALL + between.ALL, slice(None, None, 11)) + attention.ALL, ids=str
+    "case",
+    sweep(inference.ALL + between.ALL, slice(None, None, 11)) + attention.ALL + sources.ALL,
+    ids=str,
 )
 def test_each_instruction_set(case):
     for name, isa in library.load().isas.items():
@@ -50,7 +52,16 @@ def test_weights_that_were_prepared_for_another_processor(case):
 
 @pytest.mark.parametrize(
     "case",
-    [*IGEMMS[12:16:3], *WINOGRADS[8:12:3], *POOLS[2:4], *NORMS[:2], *NORMS[11:14], *NORMS[-3:]],
+    [
+        *IGEMMS[12:16:3],
+        *WINOGRADS[8:12:3],
+        *POOLS[2:4],
+        *NORMS[:2],
+        *NORMS[11:14],
+        *NORMS[-3:],
+        *sources.GATHERINGS[:6],
+        sources.EMBEDDINGS[0],
+    ],
     ids=str,
 )
 def test_a_weight_batch(case):
@@ -106,7 +117,13 @@ def test_winograd_gives_what_is_not_finite_only_to_its_taps(value):
 
 # JAX finds no gradient through a dilated window.
 @pytest.mark.parametrize(
-    "case", [c for c in between.ALL if c.step == "backward" and c.shape != (2, 5, 4, 3)], ids=str
+    "case",
+    [
+        c
+        for c in between.ALL + sources.RESAMPLINGS + attention.ALL
+        if c.step == "backward" and c.shape != (2, 5, 4, 3)
+    ],
+    ids=str,
 )
 def test_the_backward_formulas_are_jax_grad_of_the_definitions(case):
     trial = case.trial(0)

@@ -16,9 +16,10 @@ import pytest
 from jkernels._backends.cpu import library
 from jkernels._backends.cpu.fir import FFT
 from jkernels._backends.cpu.igemm import WINOGRAD
+from jkernels._core import source
 from jkernels._core.kernel import Configuration
 from jkernels._ops.conv.passes import Backward
-from tests.backends.cpu import attention, between, inference
+from tests.backends.cpu import attention, between, inference, sources
 from tests.backends.cpu.cases import EDGES, FILTERS, LARGE, PACKED, kernels_for, random_layers
 from tests.backends.cpu.guards import FFT_TRIALS, WINOGRAD_TRIALS
 from tests.cases import GENERAL, SHARED, assert_close, assert_matches_reference
@@ -27,7 +28,7 @@ from tests.epilogues import Fused
 pytestmark = [pytest.mark.host, pytest.mark.build]
 
 STEPS = ("bias", "scale", "bias", "bias", "divisor", "residual", "tanh")
-TRIALS = inference.ALL + between.ALL + attention.ALL
+TRIALS = inference.ALL + between.ALL + attention.ALL + sources.ALL
 
 
 def build(folder, *definitions):
@@ -42,7 +43,9 @@ def build(folder, *definitions):
 def encode(problem, kernel, arrays, isa="portable"):
     """A call as native/driver.cc reads it, and the types of its results."""
     arrays = {name: array.reshape(problem.shape(name)) for name, array in arrays.items()}
-    request = kernel.request(problem, Configuration(kernel, isa), arrays)
+    request = kernel.request(
+        problem, Configuration(kernel, isa), source.grouped(problem.op, arrays)
+    )
     operands, parts = request.operands, [f"{request.text(None)}\n".encode()]
     results = {name.rpartition(".")[2]: np.empty(*own) for name, own in request.types.items()}
     for buffers in (operands, results):
