@@ -1,5 +1,6 @@
 // The readers of convolutions.
 #include "ffi/readers.h"
+#include "ffi/source.h"
 
 namespace jk {
 namespace {
@@ -35,6 +36,16 @@ Convolution ReadShape(Words& w, const Kernel& kernel) {
   return p;
 }
 
+// Short segments cost more to start than to copy. Channels-first weights are packed by whole taps,
+// and Winograd's transforms take whole vectors.
+Index PartUnit(const Convolution& p, const SourceOperands& x, const Kernel& kernel) {
+  const Index unit = x.unit(), all = x.plan().channels(), inputs = all / p.groups;
+  if (unit == all) return inputs >= kMaxLanes ? inputs : 0;
+  if (unit < kMaxLanes || (kernel.plan == PlanWinograd && unit % kMaxLanes)) return 0;
+  const bool is_long = unit >= 2 * kMaxLanes || all <= 4 * unit;
+  return is_long && p.groups == 1 && (!p.planar_weights || p.is_prepared || p.backward) ? unit : 0;
+}
+
 // In float64, every array is of that type, and there is no epilogue.
 void TakeBuffers(Words& w, Operands& o, const Kernel& kernel, Convolution& p,
                  const Microkernels& uk) {
@@ -63,6 +74,8 @@ void TakeBuffers(Words& w, Operands& o, const Kernel& kernel, Convolution& p,
   } else {
     o.Take(w, kWeights, "w", weights, any);
   }
+  if (o.source)
+    p.moves_pixels = o.source->plan().moves_pixels(), p.part_unit = PartUnit(p, *o.source, kernel);
   if (p.backward) {
     p.finds_target = !!o.Take(w, kTarget, "dx", targets, any);
     p.forward_input_type = of_x;

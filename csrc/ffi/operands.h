@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ffi/words.h"
+#include "runtime/view.h"
 
 namespace jk {
 
@@ -75,6 +76,9 @@ class Operands {
   bool TakePanels(Words&, Index depth, Index columns, const Microkernels&);
 
   Index pairs() const { return pairs_; }
+  bool has_steps() const {
+    return slots_[kBias] || pairs_ || activation_.index || HasBound(clamp_);
+  }
 
   // Checks the buffers. What the kernels cannot read in place goes to `copies`, which spares XLA an
   // operation and the threads a hand-over.

@@ -1,5 +1,7 @@
 #include "ffi/source.h"
 
+#include <numeric>
+
 namespace jk {
 
 SourceOperands::SourceOperands(Words& words, Index weight_batch, Index batch, const Sizes& sizes,
@@ -24,7 +26,8 @@ Part SourceOperands::ReadPart(Words& words, const std::string& name, Index first
   Part part = {{first_channel, first_channel + count}, floats, first, step};
   Index last = first + Count({count - 1, step});
   if (!words.Has(name + "_width")) {
-    Require(floats % Volume(plan_.sizes) == 0 && last < floats / Volume(plan_.sizes), kOutOfRange);
+    part.pixel_step = floats / Volume(plan_.sizes);
+    Require(floats % Volume(plan_.sizes) == 0 && last < part.pixel_step, kOutOfRange);
     return part;
   }
   for (int i = 0; i < 3; ++i) {
@@ -35,6 +38,15 @@ Part SourceOperands::ReadPart(Words& words, const std::string& name, Index first
   }
   Require(last < floats, kOutOfRange);
   return part;
+}
+
+Index SourceOperands::unit() const {
+  Index unit = 0;
+  for (const Part& part : plan_.parts) {
+    if (part.channel_step > 1) return 0;
+    unit = std::gcd(unit, part.channels.size());
+  }
+  return steps_.has_steps() || first_part().type != Type::kF32 ? 0 : unit;
 }
 
 Gathered SourceOperands::Bind(const std::vector<Buffer>& buffers, const Microkernels& uk,

@@ -14,6 +14,9 @@ class SourceOperands {
   SourceOperands(Words&, Index weight_batch, Index batch, const Sizes& sizes, Index channels);
 
   const Slot& first_part() const { return parts_[0]; }
+  const Gather& plan() const { return plan_; }
+  // The most channels that each part is a multiple of; or 0 if they cannot be read as they are.
+  Index unit() const;
   Gathered Bind(const std::vector<Buffer>&, const Microkernels&,
                 std::vector<Scratch>& copies) const;
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "runtime/convolution.h"
+#include "runtime/gather.h"
 
 namespace jk {
 
@@ -48,10 +49,13 @@ class Source {
     }
   }
 
-  const float* At(Index image, Index z, Index y, Index x) const {
-    return data_ + Offset(image, z, y, x);
+  // From one of the group's channels on, to the end of its unit.
+  PixelRow RowAt(Index image, Index z, Index y, Index channel) const {
+    if (is_staged_ || !ReadsParts(p_)) return {data_ + Offset(image, z, y, 0) + channel, steps_[3]};
+    const Index row = (image * p_.axes[0].source + z) * p_.axes[1].source + y;
+    return p_.source.gathered->RowAt(p_.source.first_pixel + row * p_.axes[2].source,
+                                     origin_ + channel);
   }
-  Index pixel_step() const { return steps_[3]; }
 
  private:
   void SetSteps(const Sizes& s, Index pixel) {

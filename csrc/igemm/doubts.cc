@@ -65,7 +65,7 @@ class GatherWorker : public Worker {
   // It applies the steps that Target leaves to a microkernel.
   Problem GatheredLayer() const {
     Problem layer = p_;
-    layer.source_type = Type::kF32, layer.has_saved = layer.gathers_x = false;
+    layer.source_type = Type::kF32, layer.has_saved = layer.gathers_x = false, layer.part_unit = 0;
     layer.channels_first = false, layer.batch = kBatchTiles;
     layer.axes[1] = layer.axes[2] = {6, 4, 3, 1, 1, 1, 0};
     layer.source = {patches_};
@@ -74,11 +74,12 @@ class GatherWorker : public Worker {
   }
 
   void Gather(Range batch, Index group) {
-    const Index inputs = p_.source_per_group;
+    const Index inputs = p_.source_per_group, unit = SourceUnit(p_);
     float* to = patches_ + group * inputs;
     const auto copy = [&](Index, const float* const* pixels) {
       for (Index i = 0; i < kPlanes; ++i, to += SourceChannels(p_)) {
-        std::copy_n(pixels[i], inputs, to);
+        for (Index u = 0; u * unit < inputs; ++u)
+          std::copy_n(pixels[u * kPlanes + i], unit, to + u * unit);
       }
     };
     for (Index n = batch.first; n < batch.end; ++n) {

@@ -30,8 +30,9 @@ struct IgemmPlan : Operator {
     const Index count = Volume(Phase::Counts(p)), others = p.weight_batch * p.groups * count;
     for (Index number = 0; number < count; ++number) phases.emplace_back(p, number);
     const Index rows = phases[0].grid.count(), merged = phases[0].merged;
-    const Index segments = CeilDiv(Taps(p), count * merged), inputs = p.source_per_group;
-    const Index depth = segments * merged * inputs,
+    const Index segments = CeilDiv(Taps(p), count * merged) * phases[0].units,
+                inputs = p.source_per_group;
+    const Index depth = segments * phases[0].length,
                 weights = depth * RoundUp(p.target_per_group, uk.panel);
     const bool is_kept = weights <= KeptFloats(), is_staged = Source::IsStaged(p);
     slices_outermost = weights > rows * inputs;

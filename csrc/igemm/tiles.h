@@ -41,11 +41,14 @@ class Tiles {
   Tiles(const Problem& p, const Microkernels& uk, Workspace& workspace)
       : p_(p),
         source_(p, uk, workspace, IsStaged(p, uk)),
-        zeros_(workspace.Next().Get(p.source_per_group + uk.lanes)) {
+        zeros_(workspace.Next().Get(p.source_per_group + uk.lanes)),
+        rows_(workspace.Next().Get<PixelRow>(6 * units_)),
+        pixels_(workspace.Next().Get<const float*>(kPlanes * units_)) {
     Zero(zeros_, p.source_per_group + uk.lanes);
   }
 
-  // Calls use(place in the block, pixels) with the square of sources that each tile reads.
+  // Calls use(place in the block, pixels) with the square of sources that each tile reads. There is
+  // one square for each unit of the channels, kPlanes apart.
   template <class Use>
   void ForEach(Range block, Index first_image, Index group, Range channels, Use use) {
     const Axis &h = p_.axes[1], &w = p_.axes[2];
@@ -55,28 +58,35 @@ class Tiles {
     source_.Fetch({first_image + images.first, first_image + images.end}, box, group, channels);
     // A tile that overhangs the target reads nothing that only its overhang would.
     const Range rows = RealReads(h, {0, h.target}), columns = RealReads(w, {0, w.target});
-    const Index side = 3 + w.taps, pitch = source_.pixel_step();
+    const Index side = 3 + w.taps;
     grid.ForEachRun(block, [&](const Grid::Run& r) {
       const Index top = 4 * r.y - h.pad;
       const Range ys = Range{top, top + side}.Within(rows);
-      const float* pixels[kPlanes];
+      PixelRow* row = rows_;
+      for (Index unit = 0; unit < units_; ++unit) {
+        for (Index y = ys.first; y < ys.end; ++y)
+          *row++ = source_.RowAt(first_image + r.image, 0, y, unit * SourceUnit(p_));
+      }
       bool was_inside = false;
       for (Index tile = r.x.first; tile < r.x.end; ++tile) {
         const Index left = 4 * tile - w.pad;
         const Range xs = Range{left, left + side}.Within(columns);
         const bool is_inside = ys.size() * xs.size() == side * side;
-        if (std::exchange(was_inside, is_inside) && is_inside) {
-          for (Index i = 0; i < side * side; ++i) pixels[i] += 4 * pitch;
-        } else {
-          std::fill_n(pixels, kPlanes, zeros_);
+        const bool is_shifted = std::exchange(was_inside, is_inside) && is_inside;
+        for (Index unit = 0; unit < units_; ++unit) {
+          const float** const square = pixels_ + unit * kPlanes;
+          const PixelRow* own = rows_ + unit * ys.size();
+          if (is_shifted && !own->offsets) {
+            for (Index i = 0, step = 4 * own->step; i < side * side; ++i) square[i] += step;
+            continue;
+          }
+          if (!is_inside) std::fill_n(square, kPlanes, zeros_);
           for (Index y = ys.first; y < ys.end; ++y) {
-            const float* const row = source_.At(first_image + r.image, 0, y, 0);
-            for (Index x = xs.first; x < xs.end; ++x) {
-              pixels[(y - top) * side + x - left] = row + x * pitch;
-            }
+            const PixelRow from = *own++;
+            for (Index x = xs.first; x < xs.end; ++x) square[(y - top) * side + x - left] = from[x];
           }
         }
-        use(r.offset + tile - r.x.first, pixels);
+        use(r.offset + tile - r.x.first, pixels_);
       }
     });
   }
@@ -91,6 +101,9 @@ class Tiles {
   const Problem& p_;
   Source source_;
   float* const zeros_;
+  const Index units_ = p_.source_per_group / SourceUnit(p_);
+  PixelRow* const rows_;
+  const float** const pixels_;
 };
 
 }  // namespace jk

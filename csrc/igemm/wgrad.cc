@@ -19,9 +19,10 @@ constexpr Index kSliceColumns = 256, kLeastDepth = 24, kPixelsPerRun = 512;
 struct WgradPlan : Operator {
   const Convolution p, forward = Flattened(ForwardOf(p));
   const Phase phase{forward, 0};
-  const Index depth = phase.merged * forward.source_per_group, outputs = forward.target_per_group;
+  const Index depth = phase.length, outputs = forward.target_per_group;
   // x is also copied if it is read often, and its pixels lie far apart.
-  const bool is_staged = Source::IsStaged(forward) || (depth >= 128 && outputs > 3 * uk.panel);
+  const bool is_staged =
+      Source::IsStaged(forward) || (depth >= 128 && phase.units == 1 && outputs > 3 * uk.panel);
   const Index narrowing = uk.panel / min(RoundUp(outputs, uk.lanes), uk.panel);
   const Blocks blocks{phase.grid,
                       CeilDiv(phase.grid.count(), min(kBlockPixels* narrowing, kMostBlockPixels)),

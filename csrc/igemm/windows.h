@@ -21,6 +21,7 @@ struct Phase {
   Grid grid;
   Sizes first;
   Index merged;                // taps in a segment
+  Index length, units;         // the floats of a segment, and the segments of a tap
   std::vector<Sizes> sources;  // that each segment starts at, for the first target
   std::vector<Index> starts;   // as in Chunk
   std::vector<Chunk> chunks;
@@ -35,8 +36,10 @@ struct Phase {
   Phase(const Convolution& p, Index number) : grid{p.batch, {}} {
     const Axis& row = p.axes[2];
     // A segment of few channels would cost more to start than to multiply.
-    const bool is_contiguous = row.dilation == 1 && row.input_dilation == 1 && p.groups == 1;
+    const bool is_contiguous =
+        row.dilation == 1 && row.input_dilation == 1 && p.groups == 1 && !ReadsParts(p);
     merged = is_contiguous && p.source_per_group < 32 && row.taps <= row.source ? row.taps : 1;
+    length = merged * SourceUnit(p), units = p.source_per_group / SourceUnit(p);
     const Sizes counts = Counts(p);
     std::vector<std::pair<Index, Index>> taps[3];
     for (int i = 2; i >= 0; number /= counts[i--]) {
@@ -51,8 +54,10 @@ struct Phase {
     for (const auto& [i, z] : taps[0]) {
       for (const auto& [j, y] : taps[1]) {
         for (const auto& [k, x] : taps[2]) {
-          sources.push_back({z, y, x});
-          starts.push_back(((i * p.axes[1].taps + j) * row.taps + k) * p.source_per_group);
+          const Index tap = (i * p.axes[1].taps + j) * row.taps + k;
+          sources.insert(sources.end(), units, {z, y, x});
+          for (Index unit = 0; unit < units; ++unit)
+            starts.push_back(tap * p.source_per_group + unit * length);
         }
       }
     }
@@ -62,8 +67,8 @@ struct Phase {
  private:
   // Channels-first weights have an input's taps together, so there a chunk takes them all.
   void ListChunks(const Convolution& p) {
-    const Index segments = starts.size(), each = merged * p.source_per_group;
-    const bool takes_all_taps = p.planar_weights && !p.is_prepared && merged == 1;
+    const Index segments = starts.size(), each = length;
+    const bool takes_all_taps = p.planar_weights && !p.is_prepared && merged * units == 1;
     const Index most = takes_all_taps ? max<Index>(2 * kChunkDepth / Taps(p), 16) : kChunkDepth;
     const Index part = p.chunk_depth ? p.chunk_depth : EvenPart(each, most);
     const Index together = takes_all_taps ? segments : part < each ? 1 : kChunkDepth / each;
@@ -92,7 +97,7 @@ class Windows {
   // Returns the table, [segment][target of the block]. Only the `wanted` part of a segment is read.
   const float* const* List(const Phase& phase, Range block, Index first_image, Index group,
                            Range wanted) {
-    const Index segments = phase.sources.size(), depth = phase.merged * p_.source_per_group;
+    const Index segments = phase.sources.size(), depth = phase.length;
     if (segments == 0) return nullptr;
     auto [images, box] = phase.grid.Bounds(block);
     for (int i = 0; i < 3; ++i) {
@@ -117,17 +122,18 @@ class Windows {
         const Index y = r.y * p_.axes[1].stride + phase.sources[s][1];
         const bool is_real = z >= 0 && z < p_.axes[0].source && y >= 0 && y < p_.axes[1].source;
         const Index stride = a.stride, last = is_real ? a.source - phase.merged : -1;
-        const Index pitch = source_.pixel_step();
-        const float* const row = is_real ? source_.At(first_image + r.image, z, y, 0) : nullptr;
+        const Index channel = phase.units > 1 ? s % phase.units * depth : 0;
+        const PixelRow row =
+            is_real ? source_.RowAt(first_image + r.image, z, y, channel) : PixelRow{};
         const float **to = table + s * block.size() + r.offset, **const end = to + r.x.size();
         for (Index x = r.x.first * stride + phase.sources[s][2]; to < end; ++to, x += stride) {
-          for (; x >= 0 && x <= last && to < end; x += stride) *to++ = row + x * pitch;
+          for (; x >= 0 && x <= last && to < end; x += stride) *to++ = row[x];
           if (to == end) break;
           if (const Range real = Range{x, x + phase.merged}.Within({0, a.source});
               is_real && real.size()) {
             Zero(copy += depth, depth), *to = copy;
-            std::copy_n(row + real.first * pitch, real.size() * pitch,
-                        copy + (real.first - x) * pitch);
+            std::copy_n(row[real.first], real.size() * row.step,
+                        copy + (real.first - x) * row.step);
           } else {
             *to = zeros, has_zeros = true;
           }

@@ -26,9 +26,10 @@ class WinogradInputs {
   void Transform(const Convolution& p, const Microkernels& uk, Tiles& tiles, Index group,
                  Range block, Range own, Doubts& doubts, float* to) const {
     const Index index = group / p.groups, first = index * TileGrid(p).count() + own.first;
+    const Index unit = SourceUnit(p);
     const auto transform = [&](Index n, const float* const* pixels) {
       const Index place = own.first - block.first + n;
-      const int quiet = uk.quiet_cells(pixels, inputs_.size());
+      const int quiet = uk.quiet_cells(pixels, unit, inputs_.size() / unit);
       bool is_quiet = false;
       for (int cell = 0; quiet > 0 && quiet >> cell; ++cell) {
         is_quiet |= quiet >> cell & 1 && !tiles.IsPadding(pixels, cell);
@@ -37,8 +38,12 @@ class WinogradInputs {
       if (is_quiet) doubts.AddTile(first + n);
       to[Mark(place)] = quiet != kNotFinite && !is_quiet;
       for (Index i = 0; to[Mark(place)] && i < chunks(); ++i) {
-        uk.winograd_input(pixels, Chunk(i).first, Chunk(i).size(), to + Offset(i, 0) + Tile(place),
-                          plane_);
+        const Range chunk = Chunk(i);
+        for (Index u = unit < inputs_.size() ? chunk.first / unit : 0; u * unit < chunk.end; ++u) {
+          const Range part = chunk.Within({u * unit, (u + 1) * unit});
+          uk.winograd_input(pixels + u * kPlanes, part.first - u * unit, part.size(),
+                            to + Offset(i, 0) + Tile(place) + (part.first - chunk.first), plane_);
+        }
       }
     };
     tiles.ForEach(own, index * p.batch, group % p.groups, inputs_, transform);

@@ -23,6 +23,13 @@ constexpr Index kBlockTiles = kMaxTapTiles, kSliceChunks = 16, kTilesPerRun = 96
 // shares of those: what the guard may take anywhere, and what it may take beyond that in all.
 constexpr double kLocalSteps = 0.06, kExtraSteps = 0.003;
 
+// The guard needs all of a pixel's channels together.
+Convolution OfX(const Convolution& back) {
+  Convolution p = ForwardOf(back);
+  if (p.part_unit < p.source_per_group) p.part_unit = 0;
+  return p;
+}
+
 // dy as the source of a layer that has no window.
 Convolution OfDy(Convolution p) {
   for (Axis& a : p.axes) a = {a.source, a.source};
@@ -31,7 +38,7 @@ Convolution OfDy(Convolution p) {
 
 // Blocks and runs fix the order of the sums, so they depend on the shape alone. Slices do not.
 struct WinogradWgradPlan : Operator {
-  const Convolution p, of_x = ForwardOf(p), of_dy = OfDy(p);
+  const Convolution p, of_x = OfX(p), of_dy = OfDy(p);
   const Index tiles = TileGrid(of_x).count(), threads = machine.ThreadsFor(Work(p) / 3);
   const Blocks blocks{TileGrid(of_x), CeilDiv(tiles, kBlockTiles),
                       Tiles::IsStaged(of_x, uk) || Tiles::IsStaged(of_dy, uk)};

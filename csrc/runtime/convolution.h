@@ -26,7 +26,10 @@ struct Convolution {
   bool finds_target = true, finds_dw = false, finds_dbias = false;
   Type source_type = Type::kF32, forward_input_type = Type::kF32;
   bool has_saved = false, has_gate = false, has_residual = false, finds_derivative = false;
-  bool gathers_x = false;
+  // If x is gathered. The parts are read where they lie if they have a unit, which is the channels
+  // of a segment, and otherwise through scratch.
+  bool gathers_x = false, moves_pixels = false;
+  Index part_unit = 0;
   Index image_pixels = 0;  // of y, where the images have been made one
 };
 
@@ -53,7 +56,12 @@ inline bool HasWindow(const Convolution& p) {
 }
 inline bool IsSequence(const Convolution& p) { return IsUnit(p.axes[0]) && IsUnit(p.axes[1]); }
 inline bool HasPlainSource(const Convolution& p) {
-  return p.source_type == Type::kF32 && !p.has_saved && !(p.gathers_x && !p.backward);
+  return p.source_type == Type::kF32 && !p.has_saved && (!p.gathers_x || p.backward || p.part_unit);
+}
+inline bool ReadsParts(const Convolution& p) { return p.part_unit && !p.backward; }
+// The channels of a group that lie together.
+inline Index SourceUnit(const Convolution& p) {
+  return ReadsParts(p) ? p.part_unit : p.source_per_group;
 }
 
 inline View SourceView(const Convolution& p) {
@@ -84,12 +92,13 @@ inline Convolution ForwardOf(const Convolution& back) {
                    back.groups, back.target_per_group, back.source_per_group};
   for (int i = 0; i < 3; ++i) p.axes[i] = Transposed(back.axes[i]);
   p.source_type = back.forward_input_type, p.gathers_x = back.gathers_x;
+  p.moves_pixels = back.moves_pixels, p.part_unit = back.part_unit;
   return p;
 }
 
 // With no window, an image is one row, and so is a channels-last batch with no gate.
 inline Convolution Flattened(Convolution p) {
-  if (HasWindow(p)) return p;
+  if (HasWindow(p) || (ReadsParts(p) && p.moves_pixels)) return p;
   const Index pixels =
       TargetPixels(p) * (p.channels_first || p.has_gate ? 1 : std::exchange(p.batch, 1));
   for (int i = 0; i < 3; ++i) p.axes[i].source = p.axes[i].target = i < 2 ? 1 : pixels;

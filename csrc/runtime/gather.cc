@@ -3,6 +3,19 @@
 #include "runtime/view.h"
 
 namespace jk {
+namespace {
+
+// In the part's array, but for the offset along the row.
+Index Place(const Gather& x, const Part& part, Index pixel, Index channel) {
+  const Index first = part.first + (channel - part.channels.first) * part.channel_step;
+  if (part.pixel_step) return first + pixel * part.pixel_step;
+  const auto [depth, height, width] = x.sizes;
+  const Index row = pixel / width, plane = row / height;
+  return first + plane / depth * part.image_floats + part.offsets[0][plane % depth] +
+         part.offsets[1][row % height];
+}
+
+}  // namespace
 
 void Gathered::Read(const Microkernels& uk, Range pixels, Range channels, float* to,
                     Index pitch) const {
@@ -29,23 +42,24 @@ void Gathered::Read(const Microkernels& uk, Range pixels, Range channels, float*
   uk.write(to, pitch, in_place, {0, pixels.size(), count, pitch});
 }
 
+PixelRow Gathered::RowAt(Index pixel, Index channel) const {
+  std::size_t index = 0;
+  while (channel >= plan->parts[index].channels.end) ++index;
+  const Part& part = plan->parts[index];
+  return {static_cast<const float*>(arrays[index]) + Place(*plan, part, pixel, channel),
+          part.pixel_step, part.pixel_step ? nullptr : part.offsets[2].data()};
+}
+
 void Gathered::ReadPart(const Microkernels& uk, std::size_t index, Range pixels, Range channels,
                         GatherArgs args) const {
   const Part& part = plan->parts[index];
-  const auto [depth, height, width] = plan->sizes;
-  const Index first = part.first + (channels.first - part.channels.first) * part.channel_step;
+  const Index width = plan->sizes[2];
   args.channel_step = part.channel_step;
-  if (part.offsets[2].empty()) {
-    const Index step = part.image_floats / Volume(plan->sizes);
-    args.rows = {first + pixels.first * step, pixels.size(), channels.size(), step};
-    return uk.gather(args);
-  }
   for (Index pixel = pixels.first, count; pixel < pixels.end; pixel += count) {
-    const Index row = pixel / width, plane = row / height, x = pixel % width;
-    const Index at = plane / depth * part.image_floats + part.offsets[0][plane % depth] +
-                     part.offsets[1][row % height];
-    count = min(pixels.end - pixel, width - x);
-    args.rows = {first + at, count, channels.size(), 0}, args.offsets = part.offsets[2].data() + x;
+    count = part.pixel_step ? pixels.size() : min(pixels.end - pixel, width - pixel % width);
+    args.rows = {Place(*plan, part, pixel, channels.first), count, channels.size(),
+                 part.pixel_step};
+    args.offsets = part.pixel_step ? nullptr : part.offsets[2].data() + pixel % width;
     uk.gather(args);
     args.to += count * args.pitch;
   }

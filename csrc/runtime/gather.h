@@ -1,6 +1,7 @@
 // An x that is never stored: steps(some parts, joined along the channels), channels-last.
 //
-// A kernel reads a block of it at a time, into scratch that stays in cache.
+// A kernel reads the parts where they lie, or a block of x at a time into scratch that stays in
+// cache.
 #pragma once
 
 #include <vector>
@@ -13,7 +14,9 @@ namespace jk {
 struct Part {
   Range channels;
   Index image_floats, first, channel_step;  // in that array
-  // If its pixels are not x's own: for each axis, what each of x's adds to an element's place.
+  // Its pixels are x's own, and so far apart. Or else that is 0, and for each axis there is a table
+  // of what each of x's pixels adds to an element's place.
+  Index pixel_step = 0;
   std::vector<Index> offsets[3];
 };
 
@@ -23,6 +26,18 @@ struct Gather {
   std::vector<Part> parts;
 
   Index channels() const { return parts.back().channels.end; }
+  bool moves_pixels() const {
+    return std::any_of(parts.begin(), parts.end(), [](const Part& own) { return !own.pixel_step; });
+  }
+};
+
+// Where the pixels of a row lie: so far apart, or as a table says.
+struct PixelRow {
+  const float* first;
+  Index step;
+  const Index* offsets = nullptr;
+
+  const float* operator[](Index x) const { return first + (offsets ? offsets[x] : x * step); }
 };
 
 // The same with the arrays of one run.
@@ -35,6 +50,8 @@ class Gathered {
   Activation activation;
   Clamp clamp;
 
+  // Of a channel, in float32 parts. The row is the one that starts at this pixel.
+  PixelRow RowAt(Index pixel, Index channel) const;
   // As View::Read.
   void Read(const Microkernels&, Range pixels, Range channels, float* to, Index pitch) const;
 

@@ -32,7 +32,7 @@ JK_INLINE bool AnyTotalUnder(const Vec (&values)[kCount], float least) {
 
 // Each 3x3 window holds one whole cell, so a tile with no quiet cell has no quiet window. If a few
 // values make up most of a tile, a window's sum may be one product, and that may be tiny.
-int QuietCells(const float* const* pixels, Index count) {
+int QuietCells(const float* const* squares, Index count, Index units) {
   constexpr float kQuiet = 0x1p-7f;  // of the tile's total, which is 14 times under a mean cell
   constexpr float kLeastValues = 20;
   constexpr float kHuge = 0x1p120f;  // A transform may overflow.
@@ -40,14 +40,16 @@ int QuietCells(const float* const* pixels, Index count) {
   Vec cells[9] = {}, sum = {}, largest = {};
   for (Index first = 0; first < kMaxLanes; first += kLanes) {
     Vec values[9] = {};
-    const auto add = [&](Index c, Index lanes) JK_LAMBDA {
-      JK_UNROLL for (int i = 0; i < 36; ++i) {
-        values[i / 12 * 3 + i % 6 / 2] += Magnitude(LoadLanes<Vec>(pixels[i] + c, lanes));
-      }
-    };
-    Index c = first;
-    for (; c + kLanes <= count; c += kMaxLanes) add(c, kLanes);
-    if (c < count) add(c, count - c);
+    for (const float* const* pixels = squares; pixels < squares + 36 * units; pixels += 36) {
+      const auto add = [&](Index c, Index lanes) JK_LAMBDA {
+        JK_UNROLL for (int i = 0; i < 36; ++i) {
+          values[i / 12 * 3 + i % 6 / 2] += Magnitude(LoadLanes<Vec>(pixels[i] + c, lanes));
+        }
+      };
+      Index c = first;
+      for (; c + kLanes <= count; c += kMaxLanes) add(c, kLanes);
+      if (c < count) add(c, count - c);
+    }
     JK_UNROLL for (int i = 0; i < 9; ++i) {
       cells[i] += values[i], sum += values[i], largest = AtLeast(largest, values[i]);
     }

@@ -357,7 +357,8 @@ struct Microkernels {
   Index (*winograd_taps)(const WinogradTapArgs&);
   // A tile's 6x6 pixels are nine cells of 2x2. Returns a bit for each cell that is small beside the
   // rest, every bit if a few values make up most of the tile, or kNotFinite.
-  int (*quiet_cells)(const float* const* pixels, Index count);
+  // The channels lie in so many units of `count`, each with 36 pixels of its own.
+  int (*quiet_cells)(const float* const* pixels, Index count, Index units);
   // Each column's mean magnitude, or 0 if a few values make up most of it. The rows come in fours.
   void (*find_typical)(const float* const* rows, Index count, Index first, Index columns,
                        float* to);

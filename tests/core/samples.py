@@ -90,6 +90,20 @@ def weights_first(x, ws):
     return _with_gradients(network, x, ws)
 
 
+def branches(x, ws):
+    """Sources of each kind, resampling, an embedding and attention."""
+
+    def network(x, ws):
+        rows, wide = _numbers(2, 32), jnp.concatenate([x, jnp.sin(x)], -1)
+        y = _conv(jax.nn.silu(wide * rows[0] + rows[1]), ws[0], 2) + x[:, :1, :1]
+        y = jnp.concatenate([x[..., 4:], jax.image.resize(y, x.shape, "nearest")], -1)
+        y = _conv(jnp.pad(_normalised(y, (1, 2)), [(0, 0), (1, 1), (0, 2), (0, 0)], "wrap"), ws[1])
+        q = jax.image.resize(y, (2, 9, 8, 16), "linear").reshape(2, -1, 2, 8)
+        return jax.nn.dot_product_attention(q, jnp.cos(q), q, is_causal=True)
+
+    return _with_gradients(network, x, ws)
+
+
 def each_kernel(xs, ws):
     """Lone layers. Each is on another kernel."""
     layouts = ["NCHW"] * 6 + ["NHWC"] * 3
@@ -111,6 +125,7 @@ ARGUMENTS = {
         [_weights(3, 16, 16), _weights(3, 1, 16), _weights(1, 16, 24), _numbers(2, 16)],
     ],
     weights_first: [_numbers(2, 32, 20, 20), [_first(taps, 32, 32) for taps in (3, 1, 2, 3)]],
+    branches: [_numbers(2, 12, 14, 16), [_weights(3, 32, 16), _weights(3, 28, 16)]],
     each_kernel: [
         [*[_numbers(2, 6, 9, 10)] * 6, *[_numbers(2, 9, 10, 6)] * 2, _numbers(2, 1, 90, 1)],
         [

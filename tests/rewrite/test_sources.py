@@ -140,7 +140,7 @@ def test_constant_weights():
 
 
 NEAR_MISSES = {
-    "returned too": lambda a, b, w: conv(x := join(a, b), w) + x[..., :32] * jnp.sin(x).sum(),
+    "returned too": lambda a, b, w: conv(x := join(a, b), w) + x[..., :32] * jnp.sin(x).max(),
     "along the rows": lambda a, b, w: conv(jnp.concatenate([a, -a], 1), w),
     "strided": lambda a, b, w: conv(lax.slice_in_dim(a, 0, 48, 2, 3), w),
     "by pixel": lambda a, b, w: conv(a * b[..., :1], w),

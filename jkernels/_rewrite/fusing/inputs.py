@@ -51,7 +51,7 @@ def fuse_inputs(graph: Graph) -> None:
     needless = _needless(graph, nodes, {*readers}, steps)
     for node in (own for own in reversed(readers) if own in graph.nodes):
         x = node.operands["x"]
-        reading = steps[x] if steps[x].steps and steps[x].steps.result in needless else _Reading(x)
+        reading = steps[x] if (own := steps[x].steps) and own.result in needless else _Reading(x)
         pieces = _Pieces(needless.__contains__, () if reading.axes else _pixels(node))
         _fuse(graph, node, reading, pieces.of(reading.start))
     _flatten_concatenations(graph)

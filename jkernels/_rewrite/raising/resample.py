@@ -103,9 +103,8 @@ def _product(graph: Graph, node: Node, x: Value) -> tuple[int, Sampling] | None:
     outputs, inputs = np.nonzero(matrix)
     if not np.isfinite(matrix).all() or len(outputs) > MAX_TAPS * min(matrix.shape):
         return None
-    return summed[side][0], Sampling.of(
-        *matrix.shape[::-1], outputs, inputs, matrix[outputs, inputs]
-    )
+    out_size, size = matrix.shape
+    return summed[side][0], Sampling.of(size, out_size, outputs, inputs, matrix[outputs, inputs])
 
 
 def _layer(

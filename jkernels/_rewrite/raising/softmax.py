@@ -6,7 +6,7 @@ way has *labels*: for each of its axes, that of the original array, or None if i
 
 import math
 from collections.abc import Callable, Hashable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jkernels._rewrite import constants, moves, nested
 from jkernels._rewrite.graph import Graph, Node, Value
@@ -52,7 +52,7 @@ def of(scores: Value, labels: Labels, readers: Readers) -> Softmax | None:
     return Softmax(ends[0], labels, sorted(_summed(formula)))
 
 
-def _summed(formula: Hashable) -> frozenset[int]:
+def _summed(formula: Any) -> frozenset[int]:
     """The labels over which it is the softmax of s; none if it is not that."""
     match formula:
         case ("div", power, ("reduce_sum", same, over)) if power == same:

@@ -1,6 +1,7 @@
 """Single calls that resample or that gather their x, with their float64 answers."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -88,6 +89,15 @@ class Piece:
         return part, x, _times(matrices, np.float64(x))[..., taken]
 
 
+class _Patchy(NamedTuple):
+    random: np.random.Generator
+
+    def standard_normal(self, shape):
+        values = self.random.standard_normal(shape)
+        values[0, : shape[1] // 3, : shape[2] // 3], values[1, -1, -1] = 0, np.nan
+        return values
+
+
 @dataclasses.dataclass(frozen=True)
 class Gathering(Named):
     """Another case, with an x that is made of pieces."""
@@ -95,9 +105,11 @@ class Gathering(Named):
     inner: object
     pieces: tuple
     steps: tuple = ()
+    is_patchy: bool = False  # with zeros and a NaN, which Winograd leaves to the direct product
 
     def trial(self, panel):
         own, random = self.inner.trial(panel), np.random.default_rng(1)
+        random = _Patchy(random) if self.is_patchy else random
         like, steps, arrays = own.arrays["x"], Epilogue(), {}
         drawn = [p.draw(like.shape[:1], like.shape[1:-1], like.dtype, random) for p in self.pieces]
         parts, stored, given = zip(*drawn, strict=True)
@@ -161,6 +173,31 @@ GATHERINGS = [
     for case, algorithms, pieces, steps in [
         (_conv((2, 18, 22, 40), (3, 3), 1, 33), "igemm winograd", _MIXED, _STEPS),
         (_conv((2, 12, 10, 40), (3, 3), 2, 8, stride=2), "igemm", _MIXED, ("scale", "silu")),
+        (
+            _conv((2, 18, 22, 48), (3, 3), 1, 20),
+            "igemm winograd",
+            (Piece(16, before=3), Piece(32, "nearest")),
+            (),
+        ),
+        (
+            _conv((2, 13, 30, 48), (3, 3), 2, 16, padding="VALID"),
+            "igemm winograd",
+            (Piece(48, "reflect", 1),),
+            (),
+        ),
+        (
+            _conv((2, 8, 12, 160), (3, 3), 1, 70),
+            "igemm winograd",
+            (Piece(96), Piece(64, "shuffle")),
+            (),
+        ),
+        (
+            _pointwise((3, 6, 9, 640), 99),
+            "igemm",
+            (Piece(128, "nearest"), Piece(512, before=5)),
+            (),
+        ),
+        (_pointwise((3, 50, 76), 9), "igemm", (Piece(19),) * 4, ()),
         (_conv((3, 30, 31, 3), (7, 7), 1, 16, padding="VALID"), "igemm", (Piece(3, "wrap"),), ()),
         (
             _conv((1, 6, 8, 10, 9), (3, 3, 3), 1, 5),
@@ -195,6 +232,10 @@ GATHERINGS = [
         (Normalised((2, 500, 3, 2, 1), ("bias",)), (Piece(1), Piece(5))),
     ]
     for step in ("forward", "backward", "moments")
+]
+GATHERINGS += [
+    Gathering(Layer(_conv((3, 24, 28, 32), (3, 3), 1, 16), "winograd"), pieces, is_patchy=True)
+    for pieces in ((Piece(16), Piece(16, "shuffle")), (Piece(13), Piece(19)))
 ]
 EMBEDDINGS = [
     Embedded(_conv((3, 9, 10, 16), (3, 3), 1, 20), "winograd"),
