@@ -82,7 +82,7 @@ SPELLINGS = {
     "one_group": (functools.partial(as_flax, axes=(1, 2, 3)), ["norm scale bias"]),
     "groups": (lambda *a: jax.nn.silu(grouped(*a)), ["norm scale bias silu"]),
     "repeated": (repeated, ["norm scale bias"]),
-    "interleaved_groups": (functools.partial(grouped, axes=(1, 2)), []),
+    "interleaved_groups": (functools.partial(grouped, axes=(1, 2)), ["norm"]),
     "batch": (functools.partial(as_flax, axes=(0, 1, 2)), ["norm scale bias"]),
     "channels_first": (lambda x, g, b: as_flax(x, g[:, None, None], 0, (0, 2, 3)), ["norm scale"]),
     "rms": (lambda x, g, b: x * lax.rsqrt(mean(x * x) + 1e-3) * g, ["norm scale"]),

@@ -159,7 +159,7 @@ RESAMPLINGS = [
         Resampled((2, 5, 20, 9), (33, 31), "linear", channels_first=True),
         Resampled((1, 4, 5, 6, 17), (8, 15, 7), "nearest", "float16"),
         Resampled((2, 20, 30, 8), (7, 9), "nearest"),
-        Resampled((2, 9000, 1), (9007,), "wrap"),
+        Resampled((2, 1500, 7), (1507,), "wrap"),
         Resampled((2, 50, 600, 19), (56, 603), "reflect"),
         Resampled((1, 3, 2, 1), (11, 7), "edge", channels_first=True),
     ]

@@ -182,7 +182,7 @@ def call_the_handler(changes, has_parts=False):
     assert library.load().missing is None
     (x, w, bias, _), problem = SHARED[0].draw(), SHARED[0].problem("cpu")
     arrays = {name: a for name, a in changes.items() if isinstance(a, np.ndarray)}
-    operands, (kernel, words) = {"x": x, "w": w, "bias": bias} | arrays, NHWC.layer(problem)
+    operands, (kernel, words) = {"x": x, "w": w, "bias": bias} | arrays, NHWC.layer(problem, {})
     changes = {name: value for name, value in changes.items() if name not in arrays}
     layer = changes.pop("kernel", kernel), words | changes
     layers = Request(operands, {"y": (x.shape, x.dtype)}, [layer]).text("portable")
