@@ -8,23 +8,19 @@ set(KERNELS_DIR ${CMAKE_CURRENT_LIST_DIR})
 
 find_package(Threads REQUIRED)
 set(SOURCES attention/attention.cc block/block.cc dwconv/nchw.cc dwconv/nhwc.cc
-            ffi/between.cc ffi/call.cc ffi/convolutions.cc ffi/operands.cc ffi/source.cc
+            ffi/between.cc ffi/call.cc ffi/convolutions.cc ffi/integers.cc ffi/operands.cc ffi/source.cc
             fir/fft.cc fir/fir.cc igemm/doubts.cc igemm/igemm.cc igemm/packed.cc igemm/wgrad.cc
             igemm/winograd.cc igemm/winograd_wgrad.cc norm/moments.cc norm/norm.cc
-            pool/backward.cc pool/pool.cc resample/resample.cc runtime/gather.cc runtime/isa.cc
+            pool/backward.cc pool/pool.cc resample/resample.cc runtime/dots.cc runtime/gather.cc runtime/isa.cc
             runtime/pool.cc runtime/repair.cc runtime/schedule.cc runtime/view.cc)
 list(TRANSFORM SOURCES PREPEND ${KERNELS_DIR}/)
 add_library(kernels STATIC ${SOURCES})
 target_include_directories(kernels PUBLIC ${KERNELS_DIR})
 target_link_libraries(kernels PUBLIC Threads::Threads)
 
-# A depthwise tile's accumulators, seven taps and one input must fit the vector registers.
-function(add_isa name lanes registers tile)
-  if(name IN_LIST SKIPPED_ISAS)
-    target_compile_definitions(kernels PRIVATE JK_SKIPS_${name})
-    return()
-  endif()
-  add_library(${name} OBJECT ${KERNELS_DIR}/ukernels/microkernels.cc)
+# Compiles a file in a namespace of its own, with an instruction set's vectors.
+function(add_object name source lanes registers tile)
+  add_library(${name} OBJECT ${KERNELS_DIR}/${source})
   target_include_directories(${name} PRIVATE ${KERNELS_DIR})
   target_compile_definitions(
     ${name} PRIVATE JK_ISA=${name} JK_LANES=${lanes} JK_REGISTERS=${registers} JK_TILE=${tile})
@@ -32,10 +28,30 @@ function(add_isa name lanes registers tile)
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
+# A depthwise tile's accumulators, seven taps and one input must fit the vector registers. DOTS are
+# files of dots/, the fastest first, each with any flag that it needs after a colon.
+set(DOTS_FILE ${CMAKE_CURRENT_BINARY_DIR}/dots.inc)
+file(WRITE ${DOTS_FILE} "")
+target_include_directories(kernels PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+function(add_isa name lanes registers tile)
+  cmake_parse_arguments(PARSE_ARGV 4 OWN "" "" "FLAGS;DOTS")
+  if(name IN_LIST SKIPPED_ISAS)
+    target_compile_definitions(kernels PRIVATE JK_SKIPS_${name})
+    return()
+  endif()
+  add_object(${name} ukernels/microkernels.cc ${lanes} ${registers} ${tile} ${OWN_FLAGS})
+  foreach(entry IN LISTS OWN_DOTS ITEMS pairs)
+    string(REPLACE ":" ";" flags ${entry})
+    list(POP_FRONT flags dot)
+    add_object(${dot}_${name} dots/${dot}.cc ${lanes} ${registers} ${tile} ${OWN_FLAGS} ${flags})
+    file(APPEND ${DOTS_FILE} "JK_DOT(${dot}, ${name})\n")
+  endforeach()
+endfunction()
+
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_isa(avx512 16 32 14 -mavx512f -mavx512bw -mavx512vl -mfma)
-  add_isa(avx2 8 16 8 -mavx2 -mfma -mf16c)
+  add_isa(avx512 16 32 14 FLAGS -mavx512f -mavx512bw -mavx512vl -mfma DOTS vnni:-mavx512vnni)
+  add_isa(avx2 8 16 8 FLAGS -mavx2 -mfma -mf16c)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_isa(neon 4 32 14)
+  add_isa(neon 4 32 14 DOTS sdot:-march=armv8.2-a+dotprod)
 endif()
 add_isa(portable 4 16 6)

@@ -14,6 +14,7 @@ def pytest_addoption(parser):
     parser.addoption("--libtpu", action="store_true", help="for tests/compile-tpu to pass")
     parser.addoption("--frameworks", action="store_true", help="also compare with PyTorch and Flax")
     parser.addoption("--pretrained", action="store_true", help="also download and check ResNets")
+    parser.addoption("--bochs", action="store_true", help="also run AVX-512 in an emulator")
     parser.addoption("--sweep", action="store_true", help="also run the long sweeps of cases")
     parser.addoption("--huge", action="store_true", help="also run tests that need 20 GiB")
 
@@ -46,7 +47,7 @@ def _is_offline():
 
 
 def pytest_collection_modifyitems(config, items):
-    flags = ("assemble", "frameworks", "huge", "libtpu", "pretrained", "sweep")
+    flags = ("assemble", "bochs", "frameworks", "huge", "libtpu", "pretrained", "sweep")
     unwanted = [name for name in flags if not config.getoption(name)]
     unwanted.append("host" if config.option.gpu else "card")
     dropped = [

@@ -27,7 +27,8 @@ inline void AddPrefetch(Prefetch& prefetch, const Problem& p, Range sources, Ran
   prefetch.count = 0;
   AddPrefetch(prefetch, p.source.data, p.source.type, sources, tiles);
   AddPrefetch(prefetch, p.source.saved, p.source.type, sources, tiles);
-  AddPrefetch(prefetch, p.target.residual, p.target.type, targets, tiles);
+  AddPrefetch(prefetch, p.target.residual, Bytes(p.target.type) == 1 ? Type::kF32 : p.target.type,
+              targets, tiles);
   AddPrefetch(prefetch, p.target.data, p.target.type, targets, tiles);
   AddPrefetch(prefetch, p.backward ? p.forward_input.data : p.target.derivative,
               p.backward ? p.forward_input.type : p.target.type, targets, tiles);

@@ -36,7 +36,8 @@ ffi::ErrorOr<std::unique_ptr<State>> Instantiate(ffi::Dictionary) {
 }
 
 Type TypeOf(ffi::DataType type) {
-  constexpr ffi::DataType kTypes[] = {ffi::F32, ffi::BF16, ffi::F16, ffi::F64, ffi::S32, ffi::PRED};
+  constexpr ffi::DataType kTypes[] = {ffi::F32, ffi::BF16, ffi::F16, ffi::F64,
+                                      ffi::S32, ffi::PRED, ffi::S8,  ffi::U8};
   return Type(std::find(std::begin(kTypes), std::end(kTypes), type) - kTypes);
 }
 
@@ -106,6 +107,13 @@ JK_EXPORT XLA_FFI_Error* jkernels_execute(XLA_FFI_CallFrame* frame) { return jk:
 
 // The version of jaxlib whose headers this library was built against.
 JK_EXPORT const char* jkernels_jaxlib_version() { return JK_JAXLIB_VERSION; }
+
+// One of an ISA's dot products, the fastest first, or null past the last. Python reads its first
+// three fields.
+JK_EXPORT const jk::DotKernel* jkernels_dot(const jk::Microkernels* isa, std::size_t index) {
+  const auto dots = jk::AvailableDots(*isa);
+  return index < dots.size() ? dots[index] : nullptr;
+}
 
 // An available ISA, the fastest first, or null past the last. Python reads its first four fields.
 JK_EXPORT const jk::Microkernels* jkernels_isa(std::size_t index) {

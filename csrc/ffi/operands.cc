@@ -75,6 +75,16 @@ void Operands::TakeNonlinearity(Words& words) {
   saves_output_ = words.Flag("saves_output");
 }
 
+void Operands::TakeQuantiser(Words& words) {
+  const bool is_signed = slots_[kTarget].type == Type::kS8;
+  const Index least = is_signed ? -128 : 0, most = is_signed ? 127 : 255;
+  Take(words, kNextScale, "next_scale", 1, Type::kF32);
+  Take(words, kNextZeroPoint, "next_zero_point", 1, Type::kF32);
+  quantiser_.divides = words.Flag("next_divides");
+  quantiser_.low = NumberIn(words.Text("next_low"), least, most);
+  quantiser_.high = NumberIn(words.Text("next_high"), least, most);
+}
+
 bool Operands::TakePanels(Words& words, Index depth, Index columns, const Microkernels& uk) {
   const Index panel = NumberIn(words.Text("panel"), 1, kMaxStep);
   Take(words, kWeights, "panels", Count({RoundUp(columns, panel), depth}), Type::kF32);
@@ -112,7 +122,14 @@ Arrays Operands::Bind(const std::vector<Buffer>& buffers, const Microkernels& uk
                 activation_,
                 data[kResidual],
                 data[kDerivative],
-                widened(kEmbedding, true)};
+                widened(kEmbedding, true),
+                quantiser_};
+  if (data[kNextScale]) a.epilogue.quantiser.scale = *floats(kNextScale);
+  if (data[kNextZeroPoint]) a.epilogue.quantiser.zero_point = *floats(kNextZeroPoint);
+  if (const void* const zero = data[kZeroPoint]) {
+    a.source.zero_point = a.source.type == Type::kS8 ? *static_cast<const std::int8_t*>(zero)
+                                                     : *static_cast<const std::uint8_t*>(zero);
+  }
   a.target = is_backward ? Output{data[kTarget], slots_[kTarget].type} : a.epilogue;
   a.forward_input = input(kForwardInput), a.stored_weights = input(kWeights);
   a.weights = widens_weights ? widened(kWeights, false) : floats(kWeights);

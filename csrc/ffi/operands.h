@@ -16,8 +16,8 @@ struct Buffer {
 };
 
 // As the words name them, in the order of Type.
-constexpr std::string_view kTypeNames[] = {"float32", "bfloat16", "float16", "float64",
-                                           "int32",   "bool",     "other"};
+constexpr std::string_view kTypeNames[] = {"float32", "bfloat16", "float16", "float64", "int32",
+                                           "bool",    "int8",     "uint8",   "other"};
 
 // The fields of Arrays. The results come last.
 enum Role {
@@ -34,6 +34,9 @@ enum Role {
   kResidual,
   kSegmentPositions,
   kMoments,
+  kZeroPoint,
+  kNextScale,
+  kNextZeroPoint,
   kValues,
   kStepOperands,
   kTarget = kStepOperands + kMaxScoreSteps,
@@ -72,6 +75,7 @@ class Operands {
   // A kernel's vectors start at multiples of `stretch` channels, and at whole vectors after those.
   void TakeChannelSteps(Words&, Index channels, Index stretch, Index weight_batch);
   void TakeNonlinearity(Words&);
+  void TakeQuantiser(Words&);
   // Prepared weights, in panels of a width that the words give. Returns whether the ISA's is that.
   bool TakePanels(Words&, Index depth, Index columns, const Microkernels&);
 
@@ -91,6 +95,7 @@ class Operands {
   Slot slots_[kRoles];
   Activation activation_;
   Clamp clamp_;
+  Quantiser quantiser_;
   bool saves_output_ = false;  // whether the backward pass gets y, and not the derivative
   Index pairs_ = 0, stretch_ = 0, pair_step_ = 0;
   Index foreign_panel_ = 0, depth_ = 0, columns_ = 0;

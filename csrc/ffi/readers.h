@@ -13,7 +13,9 @@ constexpr char kMissing[] = "a buffer is missing";
 // One convolution, or those of a block.
 Plan ReadConvolutions(std::vector<Words>&, std::vector<Operands>&, const Isas&, Index threads);
 
-// That of an op which is no convolution, or null.
+Plan ReadIntegers(Words&, Operands&, const Machine&);
+
+// That of any other op than a convolution of floats, or null.
 using Reader = Plan (*)(Words&, Operands&, const Machine&);
 Reader ReaderOf(std::string_view kernel);
 

@@ -39,6 +39,7 @@ class Source {
       ForEachContiguous(box, sizes, [&](Index pixel, Index own, Index count) {
         float* const to = stage + (image - images.first) * steps_[0] + own * pitch;
         const Index at = image * pixels + pixel;
+        if (p_.dot) return PackIntegers(at, count, group, to, pitch);
         if (!p_.gate) {
           return view_.Read(uk_, p_.source, {at, at + count}, {first, first + own_inputs}, to,
                             pitch);
@@ -58,6 +59,15 @@ class Source {
   }
 
  private:
+  void PackIntegers(Index pixel, Index count, Index group, float* to, Index pitch) const {
+    const Index inputs = p_.integers_per_group, all = p_.groups * inputs;
+    const bool is_one_row = pitch * p_.dot->kr == all;
+    const Rows rows = {pixel * all + group * inputs, count, inputs, all};
+    p_.dot->pack_inputs(p_.source,
+                        is_one_row && p_.groups == 1 ? Rows{rows.at, 1, count * all, 0} : rows, to,
+                        pitch);
+  }
+
   void SetSteps(const Sizes& s, Index pixel) {
     steps_ = {Volume(s) * pixel, s[1] * s[2] * pixel, s[2] * pixel, pixel};
   }

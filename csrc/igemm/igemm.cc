@@ -114,7 +114,8 @@ class IgemmWorker : public Worker {
 };
 
 void IgemmPlan::Run(const Arrays& arrays, const Pool& pool) const {
-  const Problem problem(p, arrays);
+  Problem problem(p, arrays);
+  if (p.dot && !p.converts_sums) problem.target.type = Type::kF32;  // The sums' bits are copied.
   RunTasks<IgemmWorker>(pool, *this, problem);
 }
 

@@ -52,12 +52,14 @@ class Panels {
     if (p_.is_prepared) {
       return {(s.columns.first - within) * depth_ + within, uk_.panel, depth_ * uk_.panel};
     }
-    return {s.weight_index * Weights(p_) + s.channel(p_), TargetChannels(p_), uk_.panel};
+    const Index weights = Taps(p_) * StoredInputs(p_) * TargetChannels(p_);
+    return {s.weight_index * weights + s.channel(p_), TargetChannels(p_), uk_.panel};
   }
 
   // The panels lie chunk.rows() rows apart.
   void Pack(const Slice& s, const Chunk& chunk, float* to) {
     const Index panel_step = chunk.rows() * uk_.panel, rows = chunk.depth.size();
+    if (p_.dot) return PackIntegers(s, chunk, to);
     if (is_planar_) return PackChannelsFirst(s, chunk, to);
     if (is_mirrored_) return PackMirrored(s, chunk, to);
     const Place place = Find(s);
@@ -81,7 +83,7 @@ class Panels {
 
   // Fetches so many adjacent rows of each panel.
   Lookahead Ahead(const Slice& s, Index first_row, Index rows) const {
-    if (is_planar_) return {};
+    if (is_planar_ || p_.dot) return {};
     const auto start = reinterpret_cast<std::uintptr_t>(p_.stored_weights.data);
     const Index bytes = Bytes(p_.stored_weights.type);
     if (is_mirrored_) {
@@ -96,6 +98,23 @@ class Panels {
   }
 
  private:
+  // Each tap's inputs fill whole lanes.
+  void PackIntegers(const Slice& s, const Chunk& chunk, float* to) {
+    const Index lanes = p_.source_per_group, inputs = p_.integers_per_group, kr = p_.dot->kr;
+    const Place place = Find(s);
+    for (Index i = chunk.segments.first; i < chunk.segments.end; ++i) {
+      for (Index k = chunk.depth.first, count; k < chunk.depth.end;
+           k += count, to += count * uk_.panel) {
+        const Index tap = (chunk.starts[i] + k) / lanes, first = (chunk.starts[i] + k) % lanes;
+        count = min(lanes - first, chunk.depth.end - k);
+        const Index at = place.at + (tap * inputs + first * kr) * place.row_step;
+        const Rows rows = {at, min(count * kr, inputs - first * kr), s.columns.size(),
+                           place.row_step};
+        p_.dot->pack_weights(p_.stored_weights, rows, to, chunk.rows() * uk_.panel);
+      }
+    }
+  }
+
   // The weights are [tap, output, input], with the taps reversed. These are a slice's, for up to so
   // many rows of one tap.
   Rows Mirrored(const Slice& s, Index row, Index rows) const {

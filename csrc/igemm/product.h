@@ -26,7 +26,8 @@ class Product {
         panels_(p, uk, workspace),
         target_(p, uk),
         packed_(workspace.Next()),
-        sums_(workspace.Next()) {}
+        sums_(workspace.Next()),
+        offsets_(workspace.Next()) {}
 
   void SetPhase(const Phase& phase) {
     if (std::exchange(phase_, &phase) != &phase) kept_.reset();
@@ -76,6 +77,7 @@ class Product {
       if (packed && keeps) packed += chunk.rows() * width;
 
       const bool is_last = &chunk == &chunks.back();
+      if (p_.dot) SetIntegers(args, is_last, is_kept);
       Lookahead lookahead = is_last ? next
                             : is_kept
                                 ? Lookahead()
@@ -94,7 +96,7 @@ class Product {
         const Range own = Range{0, rows}.Share(part, count);
         args.a = table_ + chunk.segments.first * rows + own.first, args.rows = own.size();
         args.c = held == rows ? c + own.first * c_row : c;
-        uk_.igemm(args);
+        (p_.dot ? p_.dot->igemm : uk_.igemm)(args);
         if (!is_last || is_direct) continue;
         if (into) {
           uk_.write(args.c, c_row, {args.c, Type::kF32, p_.target.clamp, p_.target.activation},
@@ -107,6 +109,18 @@ class Product {
   }
 
  private:
+  // Padding holds the zero point. The product of a row of that is taken from every other row's.
+  void SetIntegers(IgemmArgs& args, bool is_last, bool has_offsets) {
+    if (!windows_.is_padding_zero()) {
+      const float* const row = std::exchange(args.padding, nullptr);
+      IgemmArgs own = args;
+      own.a = &row, own.a_segment = 0, own.rows = 1, own.c = offsets_.Get(args.columns);
+      if (!has_offsets) p_.dot->igemm(own);
+      args.offsets = is_last ? own.c : nullptr;
+    }
+    args.converts = is_last && p_.converts_sums;
+  }
+
   void Write(float* sums, Index pitch, Range rows, const Slice& slice) {
     const Range channels = {slice.channel(p_), slice.channel(p_) + slice.columns.size()};
     const Range own = {block_.first + rows.first, block_.first + rows.end};
@@ -130,7 +144,7 @@ class Product {
   Windows windows_;
   Panels panels_;
   Target target_;
-  Reusable &packed_, &sums_;
+  Reusable &packed_, &sums_, &offsets_;
   const Phase* phase_ = nullptr;
   std::optional<Slice> kept_;
   Range block_;

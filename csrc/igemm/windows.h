@@ -92,7 +92,14 @@ class Windows {
       : p_(p),
         source_(p, uk, workspace, is_staged),
         table_(workspace.Next()),
-        borders_(workspace.Next()) {}
+        borders_(workspace.Next()) {
+    if (!p.dot) return;
+    std::uint8_t zero_points[4];
+    std::fill_n(zero_points, 4, p.source.zero_point);
+    float lanes[kMaxLanes];
+    p.dot->pack_inputs({zero_points, p.source.type}, {0, 1, p.dot->kr, 0}, lanes, 0);
+    std::memcpy(&fill_, lanes, sizeof fill_);
+  }
 
   // Returns the table, [segment][target of the block]. Only the `wanted` part of a segment is read.
   const float* const* List(const Phase& phase, Range block, Index first_image, Index group,
@@ -131,7 +138,7 @@ class Windows {
           if (to == end) break;
           if (const Range real = Range{x, x + phase.merged}.Within({0, a.source});
               is_real && real.size()) {
-            Zero(copy += depth, depth), *to = copy;
+            Fill(copy += depth, depth), *to = copy;
             std::copy_n(row[real.first], real.size() * row.step,
                         copy + (real.first - x) * row.step);
           } else {
@@ -140,18 +147,26 @@ class Windows {
         }
       }
     });
-    if (has_zeros) Zero(zeros, depth);
+    if (has_zeros || fill_) Fill(zeros, depth);
     return table;
   }
 
   // What the table has for a segment that is all padding.
   const float* zeros() const { return zeros_; }
+  // For integers, that is the zero point as it is packed, which need not be zero.
+  bool is_padding_zero() const { return !fill_; }
 
  private:
+  void Fill(float* to, Index count) const {
+    if (!fill_) return Zero(to, count);
+    for (Index i = 0; i < count; ++i) std::memcpy(to + i, &fill_, sizeof fill_);
+  }
+
   const Problem& p_;
   Source source_;
   Reusable &table_, &borders_;
   float* zeros_ = nullptr;
+  std::uint32_t fill_ = 0;
 };
 
 }  // namespace jk

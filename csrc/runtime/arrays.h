@@ -10,7 +10,7 @@ namespace jk {
 
 using Index = std::int64_t;
 
-enum class Type { kF32, kBF16, kF16, kF64, kS32, kBool, kOther };
+enum class Type { kF32, kBF16, kF16, kF64, kS32, kBool, kS8, kU8, kOther };
 
 // An absent bound is NaN, for which every comparison is false.
 struct Clamp {
@@ -37,6 +37,13 @@ struct Input {
   Clamp clamp;
   const Gathered* gathered = nullptr;  // in place of the data. Only a View reads it.
   Index first_pixel = 0;               // of that
+  std::int32_t zero_point = 0;         // of 8-bit integers, which is taken from them
+};
+
+// To 8 bits: the nearest integer to value / scale + zero_point, within the bounds.
+struct Quantiser {
+  float scale = 1, zero_point = 0, low = 0, high = 0;
+  bool divides = false;  // or else it multiplies
 };
 
 // An array that is written as clamp(activation(value + residual)).
@@ -48,7 +55,8 @@ struct Output {
   const void* residual = nullptr;  // of the same shape and type
   void* derivative = nullptr;      // receives that of the activation and the clamp
   const float* embedding =
-      nullptr;  // [image, channel]. Only the packed GEMM adds it, to the value.
+      nullptr;          // [image, channel]. Only the packed GEMM adds it, to the value.
+  Quantiser quantiser;  // follows the clamp, if the type has 8 bits. The residual is then float32.
 };
 
 // z += bias, and then for each of so many pairs, z = z * scale + shift. Each row has a number for

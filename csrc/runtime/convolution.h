@@ -30,7 +30,11 @@ struct Convolution {
   // of a segment, and otherwise through scratch.
   bool gathers_x = false, moves_pixels = false;
   Index part_unit = 0;
-  Index image_pixels = 0;  // of y, where the images have been made one
+  // With a dot product, the source's channels count its lanes, and x has these integers for them.
+  const DotKernel* dot = nullptr;
+  Index integers_per_group = 0;
+  bool converts_sums = false;  // to floats
+  Index image_pixels = 0;      // of y, where the images have been made one
 };
 
 // It holds no result that the descriptor does not ask for.
@@ -49,6 +53,11 @@ inline Index SourceChannels(const Convolution& p) { return p.groups * p.source_p
 inline Index TargetChannels(const Convolution& p) { return p.groups * p.target_per_group; }
 inline Index Weights(const Convolution& p) {
   return Taps(p) * p.source_per_group * TargetChannels(p);
+}
+
+// As x and w store them.
+inline Index StoredInputs(const Convolution& p) {
+  return p.dot ? p.integers_per_group : p.source_per_group;
 }
 
 inline bool HasWindow(const Convolution& p) {

@@ -6,7 +6,7 @@
 namespace jk {
 
 inline Index Bytes(Type type) {
-  if (type == Type::kBool) return 1;
+  if (type == Type::kBool || type == Type::kS8 || type == Type::kU8) return 1;
   return type == Type::kBF16 || type == Type::kF16 ? 2 : type == Type::kF64 ? 8 : 4;
 }
 

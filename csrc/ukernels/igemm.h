@@ -1,132 +1,15 @@
-// The packed GEMM microkernel: tiles of up to six rows by one panel, whose sums stay in registers.
-//
-// Each step loads a row of the panel and broadcasts a column of a. A tile's rows of a stay in the
-// first-level cache while the panels stream past, so the multiply-add units bound its speed.
+// The packed GEMM in float32.
 #pragma once
 
+#include "ukernels/tile.h"
 #include "ukernels/transfer.h"
 
 namespace jk::JK_ISA {
 
-constexpr int kPanelVectors = JK_REGISTERS / 8;
-constexpr Index kPanel = kPanelVectors * kLanes;
-
-JK_INLINE bool IsPadding(const float* const* rows, int count) {
-  JK_UNROLL for (int r = 1; r < count; ++r) {
-    if (rows[r] != rows[0]) return false;
-  }
-  return true;
-}
-
-template <int kRows, int kVectors>
-JK_INLINE void IgemmTile(const IgemmArgs& p, Index row, Index column, const float* panel,
-                         Index at) {
-  Vec sums[kRows][kVectors] = {};
-  const auto for_each_sum = [&](auto* array, auto use) JK_LAMBDA {
-    array += at;
-    JK_UNROLL for (int r = 0; r < kRows; ++r, array += p.c_row) {
-      Opaque(array);
-      JK_UNROLL for (int v = 0; v < kVectors; ++v) use(array + v * kLanes, sums[r][v]);
-    }
-  };
-
-  // Four steps fetch one row of a panel that comes later.
-  constexpr Index kRowBytes = kPanel * sizeof(float);
-  std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(panel);
-  Index ahead_step = 0;
-  if (Lookahead* const next = p.lookahead; next && next->runs > 0) {
-    ahead = next->first + next->done * next->step, ahead_step = next->step;
-    next->done += p.segments * (p.depth / 4);
-    if (next->done >= next->rows) next->first += next->run_step, next->done = 0, --next->runs;
-  }
-
-  const float* const* table = p.a + row;
-  for (Index left = p.segments; left > 0; --left, table += p.a_segment) {
-    if (__builtin_expect(table[0] == p.padding, 0) && IsPadding(table, kRows)) {
-      panel += p.depth * kPanel;
-      continue;
-    }
-    const float* a[kRows];
-    JK_UNROLL for (int r = 0; r < kRows; ++r) a[r] = table[r] + p.offset + p.depth;
-    const auto step = [&](Index k) JK_LAMBDA {
-      Vec b[kVectors];
-      JK_UNROLL for (int v = 0; v < kVectors; ++v) b[v] = Load(panel + v * kLanes);
-      panel += kPanel;
-      JK_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Vec from_a = Splat(a[r][k]);
-        JK_UNROLL for (int v = 0; v < kVectors; ++v) AddProduct(sums[r][v], from_a, b[v]);
-      }
-    };
-    Index k = -p.depth;
-    for (; k <= -4; k += 4, ahead += ahead_step) {
-      Opaque(k), Opaque(panel);
-      JK_UNROLL for (Index line = 0; line < kRowBytes; line += kLineBytes) {
-        __builtin_prefetch(reinterpret_cast<void*>(ahead + line), 0, 2);
-      }
-      JK_UNROLL for (int i = 0; i < 4; ++i) step(k + i);
-    }
-    for (; k < 0; ++k) Opaque(k), step(k);
-  }
-
-  // Each chunk is summed from zero, or the rounding error would grow with the whole depth.
-  if (p.accumulates) {
-    for_each_sum(p.c, [](const float* c, Vec& sum) JK_LAMBDA { sum += Load(c); });
-  }
-  ApplySteps(p.steps, [&](auto use) JK_LAMBDA {
-    JK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const auto load = [&](const float* row) JK_LAMBDA { return Load(row + column + v * kLanes); };
-      JK_UNROLL for (int r = 0; r < kRows; ++r) use(sums[r][v], load);
-    }
-  });
-  if (p.residual) {
-    for_each_sum(p.residual, [](const float* from, Vec& sum) JK_LAMBDA { sum += Load(from); });
-  }
-  const auto bound = [&](float limit, auto apply) JK_LAMBDA {
-    if (limit != limit) return;
-    JK_UNROLL for (int r = 0; r < kRows; ++r) {
-      JK_UNROLL for (Vec& sum : sums[r]) sum = apply(sum, Splat(limit));
-    }
-  };
-  bound(p.clamp.low, [](Vec sum, Vec low) JK_LAMBDA { return AtLeast(sum, low); });
-  bound(p.clamp.high, [](Vec sum, Vec high) JK_LAMBDA { return AtMost(sum, high); });
-  for_each_sum(p.c, [](float* to, Vec sum) JK_LAMBDA { Store(to, sum); });
-}
-
-// The last panel of a band, if it is not whole.
-template <int kRows, int kVectors = kPanelVectors - 1>
-__attribute__((noinline)) void NarrowTile(const IgemmArgs& p, Index row, Index column,
-                                          const float* panel, Index at) {
-  if constexpr (kVectors > 1) {
-    if (p.columns - column < kVectors * kLanes) {
-      return NarrowTile<kRows, kVectors - 1>(p, row, column, panel, at);
-    }
-  }
-  IgemmTile<kRows, kVectors>(p, row, column, panel, at);
-}
-
-// So many bands of `rows` rows each, across all the panels.
-template <int kRows = kTileRows>
-__attribute__((noinline)) void IgemmBands(const IgemmArgs& p, Index row, Index rows, Index bands) {
-  if constexpr (kRows > 1) {
-    if (rows < kRows) return IgemmBands<kRows - 1>(p, row, rows, bands);
-  }
-  for (; bands > 0; --bands, row += kRows) {
-    const float* panel = p.b;
-    Index column = 0, at = row * p.c_row;
-    for (; column + kPanel <= p.columns; column += kPanel, panel += p.b_panel, at += kPanel) {
-      IgemmTile<kRows, kPanelVectors>(p, row, column, panel, at);
-    }
-    if (column < p.columns) NarrowTile<kRows>(p, row, column, panel, at);
-  }
-}
-
-// The rows are cut into even bands, so that none is thin.
-void Igemm(const IgemmArgs& p) {
-  const std::uint32_t rows = p.rows, bands = (rows + kTileRows - 1) / kTileRows;
-  const Index few = rows / bands, taller = rows % bands;
-  if (taller) IgemmBands(p, 0, few + 1, taller);
-  IgemmBands(p, taller * (few + 1), few, bands - taller);
-}
+struct MultiplyAdd {
+  static constexpr bool kIsInteger = false;
+  static JK_INLINE void Add(Vec& sum, Vec a, Vec b) { AddProduct(sum, a, b); }
+};
 
 void Pack(const Input& from, const Rows& r, float* to, Index panel_step) {
   const Index whole = r.count / kPanel * kPanel;

@@ -107,6 +107,22 @@ struct IgemmArgs {
   Clamp clamp;
   Lookahead* lookahead = nullptr;
   const float* padding = nullptr;  // A tile skips a segment in which all of its rows are this.
+  // Sums of integers have these integers taken from their columns. They take no step, and stay
+  // integers, unless it `converts` them.
+  const float* offsets = nullptr;
+  bool converts = false;
+};
+
+// The packed GEMM for 8-bit integers, on one instruction. Its depth counts lanes.
+struct DotKernel {
+  const char* name;
+  Index kr;  // the integers in a lane
+  bool takes_unsigned_weights;
+  // The rest of a row's last lane holds any integers, and up to a vector past it is written.
+  void (*pack_inputs)(const Input& x, const Rows& rows, float* to, Index pitch);
+  // As Microkernels::pack. The rest of the last lane is zero.
+  void (*pack_weights)(const Input& w, const Rows& rows, float* panels, Index panel_step);
+  void (*igemm)(const IgemmArgs&);
 };
 
 // Rows of memory that a later call needs. Each tile fetches `share` of them. The sizes count bytes.

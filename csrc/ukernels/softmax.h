@@ -6,17 +6,6 @@
 
 namespace jk::JK_ISA {
 
-JK_INLINE Bits LoadBools(const bool* from, Index count) {
-#if defined(JK_AVX512)
-  return BitCast<Bits>(_mm512_cvtepu8_epi32(_mm_maskz_loadu_epi8((1 << count) - 1, from)));
-#elif defined(JK_AVX2)
-  if (count == kLanes) return BitCast<Bits>(_mm256_cvtepu8_epi32(_mm_loadl_epi64((__m128i*)from)));
-#endif
-  Bits lanes{};
-  for (Index i = 0; i < count; ++i) lanes[i] = from[i];
-  return lanes;
-}
-
 // Shifted by the largest score, as `jax.nn.softmax` is. So a NaN or an infinite one spoils its row.
 JK_INLINE void Softmax(float* row, Index count) {
   constexpr Index kBatch = 32;  // vectors that are summed on their own, to keep the error small
@@ -59,7 +48,7 @@ void ScoreStepOf(const ScoreStep& step, const void* operand, float* row, Index c
                         JK_LAMBDA { return s + LoadAs<Type::kF32>(operand, c, n); });
     case ScoreStep::kMask:
       return update([&](Vec s, Index c, Index n) JK_LAMBDA {
-        return LoadBools(static_cast<const bool*>(operand) + c, n) != 0 ? s : number;
+        return LoadBytes(static_cast<const std::uint8_t*>(operand) + c, n, false) != 0 ? s : number;
       });
     case ScoreStep::kSoftmax:
       return Softmax(row, count);

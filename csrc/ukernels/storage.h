@@ -148,6 +148,55 @@ JK_INLINE void StoreAs(void* array, Index at, Vec value, Index count) {
   }
 }
 
+// Each in a lane of its own.
+JK_INLINE Bits LoadBytes(const std::uint8_t* from, Index count, bool is_signed) {
+  std::uint8_t bytes[16] = {};
+  if (count < kLanes) __builtin_memcpy(bytes, from, count), from = bytes;
+#if defined(JK_AVX512)
+  const Bits lanes = BitCast<Bits>(_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i*)from)));
+#elif defined(JK_AVX2)
+  const Bits lanes = BitCast<Bits>(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)));
+#else
+  Bits lanes{};
+  JK_UNROLL for (int i = 0; i < kLanes; ++i) lanes[i] = from[i];
+#endif
+  const std::int32_t sign = is_signed ? 128 : 0;
+  return (lanes ^ sign) - sign;
+}
+
+// Two to a lane, as unsigned 16-bit integers.
+JK_INLINE Bits LoadBytePairs(const std::uint8_t* from) {
+#if defined(JK_AVX512)
+  return BitCast<Bits>(_mm512_cvtepu8_epi16(_mm256_loadu_si256((const __m256i*)from)));
+#elif defined(JK_AVX2)
+  return BitCast<Bits>(_mm256_cvtepu8_epi16(_mm_loadu_si128((const __m128i*)from)));
+#elif defined(JK_NEON)
+  return BitCast<Bits>(vmovl_u8(vld1_u8(from)));
+#else
+  Bits lanes{};
+  for (int i = 0; i < kLanes; ++i) lanes[i] = from[2 * i] | from[2 * i + 1] << 16;
+  return lanes;
+#endif
+}
+
+// The lowest byte of each lane.
+JK_INLINE void StoreBytes(std::uint8_t* to, Bits lanes, Index count) {
+#if defined(JK_AVX512)
+  _mm_mask_storeu_epi8(to, (1 << count) - 1, _mm512_cvtepi32_epi8(BitCast<__m512i>(lanes)));
+#else
+#if defined(JK_AVX2)
+  const __m256i halves =
+      _mm256_shuffle_epi8(BitCast<__m256i>(lanes), _mm256_set1_epi32(0x0c080400));
+  const __m128i bytes =
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1));
+#else
+  typedef std::uint8_t Bytes __attribute__((vector_size(JK_LANES)));
+  const Bytes bytes = __builtin_convertvector(lanes, Bytes);
+#endif
+  count == kLanes ? __builtin_memcpy(to, &bytes, kLanes) : __builtin_memcpy(to, &bytes, count);
+#endif
+}
+
 JK_INLINE Vec RoundedTo(Type type, Vec value) {
   if (__builtin_expect(type == Type::kF32, 1)) return value;
   if (type == Type::kF16) return FromFloat16(ToFloat16(value));

@@ -67,7 +67,17 @@ JK_INLINE void WithLoader(const Input& in, Use use) {
   });
 }
 
+__attribute__((noinline)) void ReadBytes(const Input& from, const Rows& r, float* to, Index pitch) {
+  const std::uint8_t* const data = static_cast<const std::uint8_t*>(from.data);
+  const bool is_signed = from.type == Type::kS8;
+  const std::int32_t zero = from.zero_point;
+  ForEachVector(r, pitch, [&](Index at, Index own, Index n) JK_LAMBDA {
+    Store(to + own, __builtin_convertvector(LoadBytes(data + at, n, is_signed) - zero, Vec));
+  });
+}
+
 void Read(const Input& from, const Rows& r, float* to, Index pitch) {
+  if (from.type == Type::kS8 || from.type == Type::kU8) return ReadBytes(from, r, to, pitch);
   WithLoader(from, [&](auto load) JK_LAMBDA {
     ForEachVector(r, pitch,
                   [&](Index at, Index own, Index n) JK_LAMBDA { Store(to + own, load(at, n)); });
@@ -142,7 +152,39 @@ JK_INLINE auto FindWriter(int activation, List<Functions...>) {
   return kWriters[activation];
 }
 
+// As in XLA, a NaN becomes 0.
+template <class Function>
+void Quantise(const float* from, Index pitch, const Output& out, const Rows& r) {
+  constexpr float kShift = 0x1.8p23f;  // The sum with it has the nearest integer in its last bits.
+  const Vec low = Splat(out.clamp.low), high = Splat(out.clamp.high);
+  const Quantiser q = out.quantiser;
+  const float alpha = out.activation.alpha;
+  const void* const residual = out.residual;
+  std::uint8_t* const to = static_cast<std::uint8_t*>(out.data);
+  ForEachVector(r, pitch, [&](Index at, Index own, Index n) JK_LAMBDA {
+    Vec z = Load(from + own);
+    if (residual) z += LoadAs<Type::kF32>(residual, at, n);
+    z = AtMost(AtLeast(Function::At(z, alpha).value, low), high);
+    z = (q.divides ? z / q.scale : z * q.scale) + q.zero_point;
+    const Vec level = AtMost(AtLeast(z, Splat(q.low)), Splat(q.high)) + kShift;
+    StoreBytes(to + at, BitCast<Bits>(level) & (z == z), n);
+  });
+}
+
+// Into int32, the floats are whole numbers already.
+template <class... Functions>
+__attribute__((noinline)) void WriteIntegers(const float* from, Index pitch, const Output& out,
+                                             const Rows& r, List<Functions...>) {
+  static constexpr decltype(&Quantise<Identity>) kWriters[] = {Quantise<Functions>...};
+  if (out.type != Type::kS32) return kWriters[out.activation.index](from, pitch, out, r);
+  ForEachVector(r, pitch, [&](Index at, Index own, Index n) JK_LAMBDA {
+    StoreAs<Type::kF32>(out.data, at, BitCast<Vec>(__builtin_convertvector(Load(from + own), Bits)),
+                        n);
+  });
+}
+
 void Write(const float* from, Index pitch, const Output& to, const Rows& r) {
+  if (to.type > Type::kF16) return WriteIntegers(from, pitch, to, r, Activations());
   WithType(to.type, [&](auto type) JK_LAMBDA {
     FindWriter<decltype(type)::value>(to.activation.index, Activations())(from, pitch, to, r);
   });

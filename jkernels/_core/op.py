@@ -26,6 +26,7 @@ class Layout(NamedTuple):
     channel_axis: int | None  # counted from the end; None if all the groups share the array
     batched: bool = True  # A result that is not is a sum over the batch, in the type of sums.
     is_statistic: bool = False  # A batched array that is in the type of sums too.
+    own_dtype: Any = None  # of a result whose type does not follow from x's
 
     @property
     def is_activation(self) -> bool:
@@ -33,6 +34,8 @@ class Layout(NamedTuple):
 
     def dtype(self, of_x: Any) -> jnp.dtype:
         """That of a result."""
+        if self.own_dtype is not None:
+            return self.own_dtype
         return of_x if self.batched and not self.is_statistic else sum_dtype(of_x)
 
 

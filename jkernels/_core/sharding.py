@@ -28,7 +28,7 @@ def partition(op: Op, name: str, like_name: str, like: Any) -> PartitionSpec:
     parts = math.prod(like.sharding.mesh.shape[axis] for axis in jax.tree.leaves(channels))
     if op.groups(like_name, like.shape) % parts:
         channels = None
-    sizes, channel_axis, batched, _ = op.layout(name)
+    sizes, channel_axis, batched, *_ = op.layout(name)
     own = [channels if axis == channel_axis else None for axis in range(-len(sizes), 0)]
     return PartitionSpec(*weights, *(batch if batched else ()), *own)
 

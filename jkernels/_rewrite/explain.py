@@ -131,6 +131,8 @@ def _of_op(site: Site) -> Iterator[Entry]:
         if op.source and candidate.configuration.kernel.takes_source:
             before = *op.source.words(), *map(_name, op.source.steps.steps)
             fused.insert(0, f"({' '.join(before)})")
+        if getattr(op, "quantiser", None):
+            fused.append("quantiser")
         if is_joined and "gate" in operands:
             fused.insert(0, "gate")
         if is_joined and "sums" in whole.results and problem is layers[-1]:

@@ -3,13 +3,13 @@
 import functools
 import warnings
 
-from jkernels._backends.cpu import between, block, choice, library, resample
+from jkernels._backends.cpu import between, block, choice, integer, library, resample
 from jkernels._core import Backend
 from jkernels._core.op import Problem
 
 
 def _unsupported(problem: Problem) -> str | None:
-    if problem.dtype not in library.TYPES:
+    if problem.dtype not in library.TYPES and problem.op.name != "integer convolution":
         return f"it takes only floats of 16, 32 and 64 bits, and x is {problem.dtype}"
     if problem.offloaded:
         return "under compute_on, an accelerator's client would have to find its handler"
@@ -32,6 +32,7 @@ BACKEND = Backend(
     _unsupported,
     {
         "convolution": choice.kernels,
+        "integer convolution": integer.kernels,
         "block": lambda problem: [block.BLOCK],
         "resampling": lambda problem: [resample.RESAMPLE],
         **dict.fromkeys(

@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,10 +36,21 @@ class Isa(ctypes.Structure):
     )
 
 
+class Dot(ctypes.Structure):
+    """The start of DotKernel there."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("kr", ctypes.c_int64),
+        ("takes_unsigned_weights", ctypes.c_bool),
+    )
+
+
 class Library(NamedTuple):
     """The instruction sets that can run here, the fastest first; or why there are none."""
 
     isas: Mapping[str, Isa] = {}
+    dots: Mapping[str, list[Dot]] = {}  # of each, the fastest first
     missing: str | None = None
 
     @property
@@ -91,10 +102,18 @@ def load() -> Library:
         for own in (target(name), target(name, is_partitioned=True)):
             jax.ffi.register_ffi_target(own, handler, platform="cpu")
         jax.ffi.register_ffi_target_as_batch_partitionable(target(name, is_partitioned=True))
-    find = library.jkernels_isa
-    find.restype, find.argtypes = ctypes.POINTER(Isa), [ctypes.c_size_t]
-    isas = (isa.contents for isa in itertools.takewhile(bool, map(find, itertools.count())))
-    return Library({isa.name.decode(): isa for isa in isas})
+    isas = {isa.name.decode(): isa for isa in _listed(library.jkernels_isa, Isa)}
+    dots = {
+        name: _listed(library.jkernels_dot, Dot, ctypes.byref(isa)) for name, isa in isas.items()
+    }
+    return Library(isas, dots)
+
+
+def _listed(find: Any, kind: Any, *args: Any) -> list[Any]:
+    """What `find(*args, index)` points to, up to the first null."""
+    find.restype = ctypes.POINTER(kind)
+    pointers = (find(*args, ctypes.c_size_t(index)) for index in itertools.count())
+    return [pointer.contents for pointer in itertools.takewhile(bool, pointers)]
 
 
 def _release(version: str) -> list[int]:

@@ -99,7 +99,8 @@ class LayerKernel(LibraryKernel):
         if isinstance(x := given.get("x"), Gathered):
             given = {name: own for name, own in given.items() if name != "x"} | _of_source(x)
         if "residual" in given:
-            given["residual"] = given["residual"].astype(problem.dtype)
+            is_float = jnp.issubdtype(problem.dtype, jnp.floating)
+            given["residual"] = given["residual"].astype(problem.dtype if is_float else jnp.float32)
         if problem.dtype == jnp.float64:
             return given
         return {n: a.astype(jnp.float32) if a.dtype == jnp.float64 else a for n, a in given.items()}

@@ -74,7 +74,7 @@ def _by_channel(graph: Graph, layer: Layer) -> Layer | None:
 def _embedding(graph: Graph, layer: Layer) -> Layer | None:
     """layer -> + a number for each image and channel  =>  layer"""
     z, op, y = layer.result, layer.op, layer.y_shape
-    other = _other_operand(z, node := graph.sole_reader(z), ["add"])
+    other = other_operand(z, node := graph.sole_reader(z), ["add"])
     if (
         not other
         or not graph.target.takes_networks
@@ -95,7 +95,7 @@ def _embedding(graph: Graph, layer: Layer) -> Layer | None:
 def _residual(graph: Graph, layer: Layer) -> Layer | None:
     """layer -> + an array like its result  =>  layer"""
     z = layer.result
-    other = _other_operand(z, node := graph.sole_reader(z), ["add"])
+    other = other_operand(z, node := graph.sole_reader(z), ["add"])
     if not other or (other.shape, other.aval.dtype) != (z.shape, layer.dtype):
         return None
     is_free = z.shape == layer.y_shape or not z.aval.sharding.mesh.explicit_axes
@@ -106,17 +106,21 @@ def _residual(graph: Graph, layer: Layer) -> Layer | None:
 
 def _clamp(graph: Graph, layer: Layer) -> Layer | None:
     """layer -> clamp, max or min with constant bounds  =>  layer"""
-    node = graph.sole_reader(layer.result)
-    if node and node.name == "clamp" and node.inputs[1] is layer.result:
+    if not (found := bounds(layer.result, node := graph.sole_reader(layer.result))):
+        return None
+    return _then(layer, Clamp(*found, splits_ties=node.name != "clamp"), node.outputs[0])
+
+
+def bounds(z: Value, node: Node | None) -> tuple[float, float] | None:
+    """If the node holds z between two constants."""
+    if node and node.name == "clamp" and node.inputs[1] is z:
         low, high = map(constants.number, node.inputs[::2])
-    elif other := _other_operand(layer.result, node, ["max", "min"]):
+    elif node and (other := other_operand(z, node, ["max", "min"])):
         bound = constants.number(other)
         low, high = (bound, math.inf) if node.name == "max" else (-math.inf, bound)
     else:
         return None
-    if low is None or high is None or not low < high:
-        return None
-    return _then(layer, Clamp(low, high, splits_ties=node.name != "clamp"), node.outputs[0])
+    return None if low is None or high is None or not low < high else (low, high)
 
 
 def _conversion(graph: Graph, layer: Layer) -> Layer | None:
@@ -158,7 +162,7 @@ RULES: list[Callable[[Graph, Layer], Layer | None]] = [
 def channel_operand(layer: Layer, node: Node | None) -> tuple[Value, list[Move]] | None:
     """If the node is arithmetic on z with a number for each channel: that, and its way to a row."""
     z, op, y = layer.result, layer.op, layer.y_shape
-    if not (operand := _other_operand(z, node, _BY_CHANNEL)):
+    if not (operand := other_operand(z, node, _BY_CHANNEL)):
         return None
     sizes = operand.shape or (1,) * z.aval.ndim
     runs = _runs([z.shape[i] for i in layer.order], [sizes[i] != 1 for i in layer.order])
@@ -199,7 +203,7 @@ def _then(layer: Layer, step: Any, result: Value, operand: Any = None) -> Layer:
     return layer._replace(operands=(*layer.operands, named), inputs=(*layer.inputs, operand[0]))
 
 
-def _other_operand(z: Value, node: Node | None, names: Iterable[str]) -> Value | None:
+def other_operand(z: Value, node: Node | None, names: Iterable[str]) -> Value | None:
     """If the node is one of these, of z and something else, and keeps z's shape and type."""
     if not node or node.name not in names:
         return None

@@ -9,6 +9,7 @@ from jkernels._rewrite.raising import (
     attention,
     conv,
     dense,
+    integer,
     norm,
     offsets,
     pool,
@@ -21,7 +22,13 @@ from jkernels._rewrite.raising.backward import BackwardPass
 Reader = Callable[[Graph, Node], Layer | str | None]
 
 
+def _convolution(graph: Graph, node: Node) -> Layer | str:
+    return (integer if integer.is_integer(node) else conv).read(graph, node)
+
+
 def _product(graph: Graph, node: Node) -> Layer | str | None:
+    if integer.is_integer(node):
+        return integer.read(graph, node)
     return (
         resample.of_products(graph, node) or attention.read(graph, node) or dense.read(graph, node)
     )
@@ -29,7 +36,7 @@ def _product(graph: Graph, node: Node) -> Layer | str | None:
 
 READERS: dict[str, Reader] = {
     "reduce_sum": norm.read,
-    "conv_general_dilated": conv.read,
+    "conv_general_dilated": _convolution,
     "dot_general": _product,
     "reduce_window_max": pool.read,
     "reduce_window_sum": pool.read,

@@ -42,7 +42,7 @@ class BackwardPass:
     def pair(self, read: Callable[[Graph, Node], Any], node: Node) -> bool:
         """Replaces the layer at a node and its backward pass, if the program has both."""
         graph = self._graph
-        if not self._backward or node in self._hidden:
+        if not self._backward or node in self._hidden or node.outputs[0].aval.dtype.kind == "i":
             return False
         graph.hidden = self._hidden
         layer, graph.hidden = read(graph, node), ()

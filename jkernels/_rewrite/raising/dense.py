@@ -41,7 +41,7 @@ def read(graph: Graph, node: Node) -> Layer | str:
 
 
 def _with_weights(graph: Graph, node: Node, side: int) -> Layer | str:
-    if isinstance(layer := _layer(node, side), str):
+    if isinstance(layer := as_pointwise(node, side), str):
         return layer
     problem = layer.problem(graph)
     if (best := graph.target.best(problem)).backend == "xla":
@@ -61,7 +61,7 @@ def _with_weights(graph: Graph, node: Node, side: int) -> Layer | str:
     return layer
 
 
-def _layer(node: Node, side: int) -> Layer | str:
+def as_pointwise(node: Node, side: int) -> Layer | str:
     """`side` is that of the weights. x is [weight batch, before, summed, after]."""
     x, w, (y,) = node.inputs[1 - side], node.inputs[side], node.outputs
     summed, batch = node.params["dimension_numbers"]

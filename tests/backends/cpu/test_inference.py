@@ -13,7 +13,7 @@ from jkernels._core import primitive
 from jkernels._core.definition import DEFINITION
 from jkernels._core.kernel import Configuration
 from jkernels._rewrite.explain import entries
-from tests.backends.cpu import attention, between, inference, sources
+from tests.backends.cpu import attention, between, inference, integers, sources
 from tests.backends.cpu.between import NORMS, POOLS
 from tests.backends.cpu.inference import BLOCKS, IGEMMS, WINOGRADS
 from tests.cases import Case, assert_close, sweep
@@ -24,12 +24,14 @@ pytestmark = pytest.mark.host
 DENSE = Case((3, 20, 21, 32), (3, 3), op="conv", multiplier=32)
 
 
-def run(trial, isa, transform=lambda f: f):
+def run(trial, isa, transform=lambda f: f, tile=None):
     def function(*arrays):
         named = dict(zip(trial.arrays, arrays, strict=True))
         return primitive.bind(trial.op, (*trial.expected,), **named)
 
-    return on_kernels(transform(function), "cpu", fixed(trial.kernel, isa))(*trial.arrays.values())
+    return on_kernels(transform(function), "cpu", fixed(trial.kernel, isa, tile))(
+        *trial.arrays.values()
+    )
 
 
 # The sanitizer's test runs all of them, outside XLA.
@@ -42,6 +44,13 @@ def test_each_instruction_set(case):
     for name, isa in library.load().isas.items():
         trial = case.trial(isa.panel)
         trial.check(run(trial, name))
+
+
+@pytest.mark.parametrize("case", integers.ALL, ids=str)
+def test_integers_on_each_dot_product_and_by_definition(case):
+    trial = case.trial(0)
+    for own in (*trial.kernel.configurations(trial.problem), Configuration(DEFINITION)):
+        trial.check(run(trial._replace(kernel=own.kernel), own.isa, tile=own.tile))
 
 
 @pytest.mark.parametrize("case", [IGEMMS[13], BLOCKS[3]], ids=str)

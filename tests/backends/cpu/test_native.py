@@ -1,7 +1,9 @@
 """The C++ kernels outside XLA: under AddressSanitizer, and cross-compiled for NEON."""
 
 import dataclasses
+import functools
 import io
+import itertools
 import os
 import platform
 import shutil
@@ -19,7 +21,7 @@ from jkernels._backends.cpu.igemm import WINOGRAD
 from jkernels._core import source
 from jkernels._core.kernel import Configuration
 from jkernels._ops.conv.passes import Backward
-from tests.backends.cpu import attention, between, inference, sources
+from tests.backends.cpu import attention, between, inference, integers, sources
 from tests.backends.cpu.cases import EDGES, FILTERS, LARGE, PACKED, kernels_for, random_layers
 from tests.backends.cpu.guards import FFT_TRIALS, WINOGRAD_TRIALS
 from tests.cases import GENERAL, SHARED, assert_close, assert_matches_reference
@@ -40,17 +42,17 @@ def build(folder, *definitions):
     return folder / "driver"
 
 
-def encode(problem, kernel, arrays, isa="portable"):
+def encode(problem, kernel, arrays, isa="portable", tile=None):
     """A call as native/driver.cc reads it, and the types of its results."""
     arrays = {name: array.reshape(problem.shape(name)) for name, array in arrays.items()}
     request = kernel.request(
-        problem, Configuration(kernel, isa), source.grouped(problem.op, arrays)
+        problem, Configuration(kernel, isa, tile), source.grouped(problem.op, arrays)
     )
     operands, parts = request.operands, [f"{request.text(None)}\n".encode()]
     results = {name.rpartition(".")[2]: np.empty(*own) for name, own in request.types.items()}
     for buffers in (operands, results):
         for name, array in buffers.items():
-            kind = (*library.TYPES, np.int32, bool).index(array.dtype)
+            kind = (*library.TYPES, np.int32, bool, np.int8, np.uint8).index(array.dtype)
             is_sent = buffers is not results and name != "saved"
             parts.append(f"{name} {array.nbytes} {kind}\n".encode())
             parts.append(np.asarray(array).tobytes() * is_sent)
@@ -166,11 +168,26 @@ def check_inference(driver, isas, cases, other_threads=()):
                     raise
 
 
+def check_integers(driver, isas, other_threads=()):
+    for isa in isas:
+        dots = [dot.name.decode() for dot in library.load().dots[isa]]
+        calls = []
+        for case, dot in itertools.product(integers.ALL, dots):
+            trial = case.trial(0)
+            given, results = encode(trial.problem, trial.kernel, trial.arrays, isa, dot)
+            check = functools.partial(
+                lambda t, r, output: t.check(decode(output, r)), trial, results
+            )
+            calls.append(((dot, case), trial.kernel, given, check))
+        check_calls(driver, [isa], calls, other_threads)
+
+
 def use_isas_of(driver, monkeypatch):
     """Returns their names."""
-    rows = map(bytes.split, run(driver).splitlines())
-    isas = {name.decode(): library.Isa(name, 8, panel=int(panel)) for name, panel in rows}
-    monkeypatch.setattr(library, "load", lambda: library.Library(isas))
+    rows = [*map(bytes.split, run(driver).splitlines())]
+    isas = {name.decode(): library.Isa(name, 8, panel=int(panel)) for name, panel, *_ in rows}
+    dots = {name.decode(): [*map(library.Dot, own)] for name, _, *own in rows}
+    monkeypatch.setattr(library, "load", lambda: library.Library(isas, dots))
     return [*isas]
 
 
@@ -188,7 +205,8 @@ def test_under_address_sanitizer(tmp_path, monkeypatch):
         check_isas([driver], names, FILTERS, other_threads=["1"])
     check_isas([driver], names[:1], LARGE, other_threads=["1", "16"])
     check_guards([driver], ["wide"], 7, other_threads=["1", "16"])
-    check_inference([driver], names, TRIALS, other_threads=("1", "2", "16"))
+    check_inference([driver], names, TRIALS, other_threads=("1", "16"))
+    check_integers([driver], names)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="an Arm processor runs NEON itself")
@@ -208,3 +226,17 @@ def test_neon_under_qemu(tmp_path, require, monkeypatch):
         check_isas([qemu, driver], ["neon"], FILTERS[1::3])
     check_guards([qemu, driver], ["neon"], 31)
     check_inference([qemu, driver], ["neon"], TRIALS[::5])
+    assert [dot.name for dot in library.load().dots["neon"]] == [b"sdot", b"pairs"]
+    check_integers([qemu, driver], ["neon"])
+
+
+@pytest.mark.bochs
+def test_avx512_under_bochs(tmp_path, monkeypatch):
+    driver = [
+        Path(__file__).parent / "native/under-bochs",
+        build(tmp_path, "-DCMAKE_EXE_LINKER_FLAGS=-static"),
+    ]
+    assert use_isas_of(driver, monkeypatch)[0] == "avx512"
+    assert [dot.name for dot in library.load().dots["avx512"]] == [b"vnni", b"pairs"]
+    check_integers(driver, ["avx512"])
+    check_inference(driver, ["avx512"], [*attention.ALL, *sources.ALL, *between.ALL][::3])

@@ -1,6 +1,6 @@
 // Runs the kernels without XLA, on buffers of exactly the right size, for sanitizers and emulators.
 //
-//   driver              lists the ISAs, each with the width of its panels
+//   driver              lists the ISAs, each with the width of its panels and its dot products
 //   driver ISA THREADS  reads calls from stdin, and writes their results
 //
 // A call is one line that describes its layers. Then come lines of `name bytes type` for its
@@ -50,7 +50,11 @@ int main(int argc, char** argv) {
   Isas isas = AvailableIsas();
   isas.push_back(&wide::kMicrokernels);
   if (argc < 3) {
-    for (const Microkernels* isa : isas) std::cout << isa->name << ' ' << isa->panel << '\n';
+    for (const Microkernels* isa : isas) {
+      std::cout << isa->name << ' ' << isa->panel;
+      for (const DotKernel* dot : AvailableDots(*isa)) std::cout << ' ' << dot->name;
+      std::cout << '\n';
+    }
     return 0;
   }
   while (isas.front()->name != std::string(argv[1])) isas.erase(isas.begin());

@@ -1,0 +1,73 @@
+// Makes an entry of the table of dot products from its instruction.
+//
+// A Dot has Add(sum, a, b), as in ukernels/tile.h, and `A` and `B`: the integers that its operands'
+// lanes hold. An x of the other sign is moved by 128 to fit.
+#pragma once
+
+#include "ukernels/tile.h"
+
+namespace jk::JK_ISA {
+
+template <class Dot>
+constexpr Index kDepthOf = 4 / sizeof(typename Dot::A);
+
+// As many bytes as fill a vector of a.
+template <class Dot>
+JK_INLINE Vec FromBytes(const std::uint8_t* from, bool is_signed) {
+  using A = typename Dot::A;
+  if constexpr (sizeof(A) == 1) {
+    const std::int32_t flips = is_signed == std::is_signed_v<A> ? 0 : 0x80808080;
+    return BitCast<Vec>(LoadBits(reinterpret_cast<const std::int32_t*>(from)) ^ flips);
+  } else {
+    typedef std::int16_t Shorts __attribute__((vector_size(4 * JK_LANES)));
+    const std::int16_t sign = is_signed ? 128 : 0;
+    return BitCast<Vec>((BitCast<Shorts>(LoadBytePairs(from)) ^ sign) - sign);
+  }
+}
+
+template <class Dot>
+void PackInputs(const Input& x, const Rows& r, float* to, Index pitch) {
+  constexpr Index kDepth = kDepthOf<Dot>, kBytes = kDepth * kLanes;
+  const bool is_signed = x.type == Type::kS8;
+  const Index count = r.count, step = r.step;
+  const std::uint8_t* from = static_cast<const std::uint8_t*>(x.data) + r.at;
+  const std::uint8_t* const end = from + (r.rows - 1) * step + count;
+  for (Index row = r.rows; row > 0; --row, from += step, to += pitch) {
+    for (Index c = 0; c < count; c += kBytes) {
+      std::uint8_t last[kBytes];
+      const bool is_whole = from + c + kBytes <= end;
+      if (!is_whole)
+        __builtin_memset(last, 0, kBytes), __builtin_memcpy(last, from + c, end - from - c);
+      Store(to + c / kDepth, FromBytes<Dot>(is_whole ? from + c : last, is_signed));
+    }
+  }
+}
+
+template <class Dot>
+void PackWeights(const Input& w, const Rows& r, float* panels, Index panel_step) {
+  constexpr Index kDepth = kDepthOf<Dot>, kBits = 32 / kDepth;
+  const bool is_signed = w.type == Type::kS8;
+  const Index step = r.step, count = r.count;
+  const std::uint8_t* from = static_cast<const std::uint8_t*>(w.data) + r.at;
+  for (Index left = r.rows; left > 0; left -= kDepth, from += kDepth * step, panels += kPanel) {
+    for (Index c = 0; c < count; c += kLanes) {
+      Words lanes{};
+      JK_UNROLL for (Index i = 0; i < kDepth; ++i) {
+        if (i >= left) break;
+        __builtin_prefetch(
+            reinterpret_cast<void*>(std::uintptr_t(from) + (i + 8 * kDepth) * step + c));
+        const Bits own = LoadBytes(from + i * step + c, Min(count - c, kLanes), is_signed);
+        lanes |= (BitCast<Words>(own) & ((1 << kBits) - 1)) << (i * kBits);
+      }
+      Store(panels + c / kPanel * panel_step + c % kPanel, BitCast<Vec>(lanes));
+    }
+  }
+}
+
+template <class Dot>
+constexpr DotKernel EntryOf(const char* name) {
+  return {name,      kDepthOf<Dot>, sizeof(typename Dot::B) > 1, PackInputs<Dot>, PackWeights<Dot>,
+          Igemm<Dot>};
+}
+
+}  // namespace jk::JK_ISA

@@ -1,0 +1,25 @@
+// The first process under Bochs. It runs /program on /input, and prints the output on the parallel
+// port, which is a file outside.
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/io.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { kData = 0x378, kControl = 0x37a, kShutdown = 0x8900 };
+
+int main(int argc, char** argv) {
+  if (fork() == 0) {
+    dup2(open("/input", O_RDONLY), 0);
+    dup2(creat("/output", 0600), 1);
+    return execv("/program", argv);
+  }
+  int status;
+  wait(&status);
+  ioperm(kData, 3, 1), ioperm(kShutdown, 1, 1);
+  FILE* const output = fopen("/output", "r");
+  for (int byte; status == 0 && (byte = getc(output)) != EOF;) {
+    outb(byte, kData), outb(0x0d, kControl), outb(0x0c, kControl);
+  }
+  outsb(kShutdown, "Shutdown", 8);
+}
