@@ -18,7 +18,7 @@ PATH = Path(__file__).with_suffix(".json")
 
 _INFERENCE = "benchmarks.models --openvino --passes inference --seconds 0.15 --batch"
 _ALONE = f"{_INFERENCE} 1 --compile --profile --networks"
-_TRAINING = "benchmarks.models --torch --passes training --seconds 0.15 --batch 4 --side 128"
+_TRAINING = "benchmarks.models --torch --passes training --seconds 0.15 --batch 8 --side 128"
 _FEW = "--networks mobilenet_v2 resnet_18"
 
 # Each is a table's name, and a command that gives some of its rows.
@@ -28,11 +28,13 @@ COMMANDS = [
     ("inference", f"{_ALONE} hybrid whisper_tiny image_to_image agent"),
     ("training", f"{_TRAINING} --profile {_FEW} unet"),
     ("training", f"{_TRAINING} --profile --networks detector diffusion agent"),
+    ("training", f"{_TRAINING} --profile --networks densenet_121 hybrid image_to_image"),
     ("variants", f"{_INFERENCE} 8 --torch {_FEW} detector"),
+    ("variants", f"{_INFERENCE} 8 --torch --networks unet densenet_121 diffusion hybrid"),
     ("variants", f"{_INFERENCE} 1 --torch {_FEW} --layout channels_first"),
     ("variants", f"{_TRAINING} {_FEW} --layout channels_first"),
     ("variants", f"{_INFERENCE} 1 --torch {_FEW} --dtype bfloat16"),
-    ("variants", f"{_INFERENCE} 1 {_FEW} --dtype int8"),
+    ("variants", f"{_INFERENCE} 8 {_FEW} --dtype int8"),
     ("cores", f"benchmarks.models --passes inference --batch 1 {_FEW} unet --threads 2 4 16"),
     ("layers", "benchmarks mobilenet_v2 convnext_t --torch --xnnpack --no-lax --constant-weights"),
     ("sweep", "benchmarks.sweep --seed 5 --count 40"),

@@ -177,7 +177,8 @@ def test_qwix(is_static):
     like = jax.eval_shape(model.init, key, x)["params"]
     params = {"params": qwix.quantize_params(trained["params"], like, found.get("quant_stats", {}))}
     results = [own.split()[0] for own in layers(jk.accelerate(model.apply), params, x)]
-    assert results == (["int8"] * 3 + ["float32"] if is_static else ["float32"] * 4)
+    # Even a static `Dense` layer has a scale for each pixel, which is left to XLA.
+    assert results == ["int8" if is_static else "float32"] * 2 + ["float32"] * 2
     assert_within_a_few_levels(
         *(jax.jit(f)(params, x) for f in (jk.accelerate(model.apply), model.apply))
     )

@@ -10,6 +10,7 @@ from jax import lax
 
 import jkernels as jk
 from jkernels._rewrite.explain import entries
+from tests.cases import sweep
 from tests.kernels import epilogues
 from tests.plain import assert_trees_close, gradient, loss
 
@@ -130,6 +131,94 @@ def test_each_source_in_both_passes(name):
     assert len(sources(gradient(jk.accelerate(f)), *ARGS)) > len(found)
     for step in (gradient(jk.accelerate(f)), jk.accelerate(gradient(f))):
         assert_trees_close(jax.jit(step)(*ARGS), gradients)
+
+
+def random_move(random, x, w):
+    """x may have any rank, and its channels are last."""
+
+    def pick(*choices):
+        return choices[random.integers(len(choices))]
+
+    axis, channels = random.integers(1, x.ndim - 1), x.shape[-1]
+    cut, row = random.integers(channels // 2 + 1), w[:channels]
+    amounts = [(0, 0), *random.integers(0, 4, (x.ndim - 2, 2)).tolist(), (0, 0)]
+    shape = [*x.shape[:axis], x.shape[axis] + random.integers(-1, 9), *x.shape[axis + 1 :]]
+    mode, method = (
+        pick("reflect", "edge", "wrap", "symmetric", "constant"),
+        pick("nearest", "linear"),
+    )
+    moves = [
+        lambda: join(x, jnp.sin(x)),
+        lambda: join(jnp.cos(x)[..., : cut + 1], x),
+        lambda: join(*jnp.split(x, [cut], -1)[::-1]),
+        lambda: x[..., cut:],
+        lambda: x[:, 1:] if x.shape[1] > 4 else x,
+        lambda: jnp.pad(x, amounts, mode),
+        lambda: jax.image.resize(x, shape, method),
+        lambda: x.repeat(2, axis),
+        lambda: jnp.flip(x, axis),
+        lambda: x.swapaxes(1, axis),
+        lambda: x * row + 1,
+        lambda: jax.nn.silu(x - row),
+        lambda: x + jnp.tanh(x),
+    ]
+    return pick(*moves)()
+
+
+@pytest.mark.parametrize("seed", sweep(range(300), slice(8)))
+def test_random_moves_before_random_layers(seed):
+    def f(x, w):
+        random = np.random.default_rng(seed)
+        for _ in range(2):
+            for _ in range(random.integers(1, 5)):
+                x = random_move(random, x, w)
+            taps, kind = random.integers(1, 4), random.integers(5)
+            if kind == 0:
+                x = normalised(x, [-1, (0, 1), tuple(range(1, x.ndim - 1))][taps - 1])
+            elif kind == 1:
+                x = x @ w[: x.shape[-1] * 48].reshape(-1, 48) / 8 + w[:48]
+            else:
+                x = conv(
+                    x,
+                    w,
+                    min(taps, 2) if x.ndim > 4 else taps,
+                    ["SAME", "VALID"][kind % 2],
+                    8 * kind,
+                )
+        return x
+
+    shape = [(2, 96, 32), (2, 12, 16, 16), (1, 12, 16, 40), (3, 5, 4, 6, 16)][seed % 4]
+    x, w = np.resize(A, shape), np.resize(W, 2**19)
+
+    def both_passes(g):
+        return jax.grad(lambda *args: (jnp.sin(y := g(*args)).mean(), y), (0, 1), has_aux=True)
+
+    ours = jk.accelerate(both_passes(f)) if seed % 3 == 0 else both_passes(jk.accelerate(f))
+    with jax.enable_x64():
+        exact = jax.device_get(jax.jit(both_passes(f))(np.float64(x), np.float64(w)))
+    results = jax.device_get([jax.jit(g)(x, w) for g in (ours, both_passes(f))])
+    assert_trees_close(jax.jit(jk.accelerate(f))(x, w), results[1][1])
+    for found, plain, right in zip(*map(jax.tree.leaves, (*results, exact)), strict=True):
+        assert abs(found - right).max() <= max(
+            3e-5 * abs(right).max(), 2 * abs(plain - right).max()
+        )
+
+
+def test_a_sharded_batch_a_loop_and_a_tuning():
+    def f(a, b, w):
+        def step(x, _):
+            return jnp.tanh(conv(pad(join(x, b)), w, 3, "VALID", 48)), None
+
+        return lax.scan(step, a, length=2)[0]
+
+    expected, mesh = jax.jit(gradient(f))(*ARGS), jax.sharding.Mesh(jax.devices()[:2], "data")
+    a, b = jax.device_put((A, B), jax.NamedSharding(mesh, jax.P("data")))
+    step = jax.jit(gradient(jk.accelerate(f))).lower(a, b, W).compile()
+    assert "part1=" in step.as_text()
+    assert_trees_close(step(a, b, W), expected)
+    tuning = jk.autotune(f, *ARGS, progress=False)
+    assert len(tuning._entries) == 1
+    assert "as tuned" in jk.explain(jk.accelerate(f, tuning=tuning), *ARGS)
 
 
 def test_constant_weights():

@@ -37,7 +37,8 @@ def run(trial, isa, transform=lambda f: f, tile=None):
 # The sanitizer's test runs all of them, outside XLA.
 @pytest.mark.parametrize(
     "case",
-    sweep(inference.ALL + between.ALL, slice(None, None, 11)) + attention.ALL + sources.ALL,
+    sweep(inference.ALL + between.ALL, slice(None, None, 11))
+    + sweep(attention.ALL + sources.ALL, slice(None, None, 3)),
     ids=str,
 )
 def test_each_instruction_set(case):

@@ -21,7 +21,7 @@ from jkernels._backends.gpu.stencil import Stencil
 from jkernels._backends.gpu.toeplitz import Toeplitz
 from jkernels._core import choice, placement
 from tests.backends.gpu.cases import FIRST, FORCED, SEQUENCES
-from tests.cases import SHARED, Case
+from tests.cases import SHARED, Case, sweep
 from tests.epilogues import Fused
 from tests.plain import BIAS, WS, XS, W, gradient, ours
 from tests.sequences import with_gradients
@@ -148,7 +148,7 @@ def test_a_scale_and_a_residual_are_fused(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["28/256/29", "112/32/3", "56/96/7", "33/2048/3d12", "L2048/1536/4c"]
+    "name", sweep(["28/256/29", "112/32/3", "L2048/1536/4c", "56/96/7", "33/2048/3d12"], slice(3))
 )
 def test_tiles_fit_the_shared_memory_of_the_card(name, monkeypatch):
     from jax.experimental.pallas import mosaic_gpu as plgpu
