@@ -104,6 +104,22 @@ def branches(x, ws):
     return _with_gradients(network, x, ws)
 
 
+def integers(x):
+    """A zero point, both kernels and each type of result. No step rounds."""
+
+    w, numbers = np.int8(127 * _numbers(3, 3, 16, 16)), ("NHWC", "HWIO", "NHWC")
+
+    def conv(x, w, **options):
+        options |= {"dimension_numbers": numbers, "feature_group_count": 16 // w.shape[2]}
+        return lax.conv_general_dilated(
+            x, w, (1, 1), [(1, 1)] * 2, preferred_element_type=np.int32, **options
+        )
+
+    sums = conv(x, w) - conv(jnp.full_like(x, -9), w)
+    x = jnp.round(jax.nn.relu(sums * np.float32(2**-8)) / 4 + 3).astype(np.int8)
+    return conv(x, w[:, :, :1]) * np.float32(2**-12), conv(x, w, lhs_dilation=(2, 2))
+
+
 def each_kernel(xs, ws):
     """Lone layers. Each is on another kernel."""
     layouts = ["NCHW"] * 6 + ["NHWC"] * 3
@@ -126,6 +142,7 @@ ARGUMENTS = {
     ],
     weights_first: [_numbers(2, 32, 20, 20), [_first(taps, 32, 32) for taps in (3, 1, 2, 3)]],
     branches: [_numbers(2, 12, 14, 16), [_weights(3, 32, 16), _weights(3, 28, 16)]],
+    integers: [np.int8(127 * _numbers(2, 7, 6, 16))],
     each_kernel: [
         [*[_numbers(2, 6, 9, 10)] * 6, *[_numbers(2, 9, 10, 6)] * 2, _numbers(2, 1, 90, 1)],
         [

@@ -311,6 +311,7 @@ def test_an_embedding_joins_the_epilogue(taps):
         return jax.nn.relu(conv(a, w, taps, outputs=20) + w[:20] + b[:, :1, :1] + b)
 
     assert epilogues(jk.accelerate(f), *ARGS) == [("bias", "embedding", "residual", "clamp")]
+    assert_trees_close(jax.export.export(jax.jit(jk.accelerate(f)))(*ARGS).call(*ARGS), f(*ARGS))
     many = np.stack([W, W[::-1]])
     for transform in (
         lambda g: g(*ARGS),
