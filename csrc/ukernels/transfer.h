@@ -134,6 +134,14 @@ void WriteAs(const float* from, Index pitch, const Output& out, const Rows& r) {
       StoreAs<kType>(values, at, Function::At(Load(from + own), alpha).value, n);
     });
   }
+  // So is that between the layers of a block in bfloat16.
+  const bool only_rounds = cast_before == Type::kF32 && cast_after == Type::kBF16;
+  if (kIsTuned && kType == Type::kF32 && only_rounds && !(residual || derivatives)) {
+    return ForEachVector(r, pitch, [&](Index at, Index own, Index n) JK_LAMBDA {
+      const Vec y = AtMost(AtLeast(Function::At(Load(from + own), alpha).value, low), high);
+      StoreAs<kType>(values, at, RoundedTo(Type::kBF16, y), n);
+    });
+  }
   ForEachVector(r, pitch, [&](Index at, Index own, Index n) JK_LAMBDA {
     Vec z = RoundedTo(cast_before, Load(from + own));
     if (residual) z += LoadAs<kType>(residual, at, n);

@@ -17,8 +17,8 @@ from jkernels._rewrite.graph import Graph, Node, Value
 from jkernels._rewrite.layer import Layer
 from jkernels._rewrite.raising import dense
 
-MIN_PRODUCTS = 2**16  # of a matrix product. Below this, XLA gains more by fusing the neighbours.
-MIN_ROWS = 4  # that repay packing the weights
+MIN_PRODUCTS = 2**17  # of a matrix product. Below this, XLA gains more by fusing the neighbours.
+MIN_ROWS = 8  # that repay packing the weights
 _ONE_NUMBER = ((jnp.reshape, (1,)),)
 
 

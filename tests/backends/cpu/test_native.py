@@ -239,4 +239,5 @@ def test_avx512_under_bochs(tmp_path, monkeypatch):
     assert use_isas_of(driver, monkeypatch)[0] == "avx512"
     assert [dot.name for dot in library.load().dots["avx512"]] == [b"vnni", b"pairs"]
     check_integers(driver, ["avx512"])
-    check_inference(driver, ["avx512"], [*attention.ALL, *sources.ALL, *between.ALL][::3])
+    check_isas(driver, ["avx512"], SHARED + EDGES[::3] + GENERAL[::3])
+    check_inference(driver, ["avx512"], TRIALS[::3])
