@@ -6,6 +6,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG -fno-tree-vectorize")
 set(KERNELS_DIR ${CMAKE_CURRENT_LIST_DIR})
 
+include(CheckCXXCompilerFlag)
 find_package(Threads REQUIRED)
 set(SOURCES attention/attention.cc block/block.cc dwconv/nchw.cc dwconv/nhwc.cc
             ffi/between.cc ffi/call.cc ffi/convolutions.cc ffi/integers.cc ffi/operands.cc ffi/source.cc
@@ -29,7 +30,8 @@ function(add_object name source lanes registers tile)
 endfunction()
 
 # A depthwise tile's accumulators, seven taps and one input must fit the vector registers. DOTS are
-# files of dots/, the fastest first, each with any flag that it needs after a colon.
+# files of dots/, the fastest first, each with any flag that it needs after a colon. A compiler
+# that is too old for the flag leaves the entry out.
 set(DOTS_FILE ${CMAKE_CURRENT_BINARY_DIR}/dots.inc)
 file(WRITE ${DOTS_FILE} "")
 target_include_directories(kernels PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
@@ -43,15 +45,20 @@ function(add_isa name lanes registers tile)
   foreach(entry IN LISTS OWN_DOTS ITEMS pairs)
     string(REPLACE ":" ";" flags ${entry})
     list(POP_FRONT flags dot)
+    check_cxx_compiler_flag("${flags}" COMPILES_${dot}_${name})
+    if(NOT COMPILES_${dot}_${name})
+      continue()
+    endif()
     add_object(${dot}_${name} dots/${dot}.cc ${lanes} ${registers} ${tile} ${OWN_FLAGS} ${flags})
     file(APPEND ${DOTS_FILE} "JK_DOT(${dot}, ${name})\n")
   endforeach()
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_isa(avx512 16 32 14 FLAGS -mavx512f -mavx512bw -mavx512vl -mfma DOTS vnni:-mavx512vnni)
-  add_isa(avx2 8 16 8 FLAGS -mavx2 -mfma -mf16c)
+  add_isa(avx512 16 32 14 FLAGS -mavx512f -mavx512bw -mavx512vl -mfma
+          DOTS dpbf16:-mavx512bf16 vnni:-mavx512vnni)
+  add_isa(avx2 8 16 8 FLAGS -mavx2 -mfma -mf16c DOTS vnni:-mavxvnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_isa(neon 4 32 14 DOTS sdot:-march=armv8.2-a+dotprod)
+  add_isa(neon 4 32 14 DOTS bfdot:-march=armv8.2-a+bf16 sdot:-march=armv8.2-a+dotprod)
 endif()
 add_isa(portable 4 16 6)

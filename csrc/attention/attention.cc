@@ -2,7 +2,7 @@
 //
 // It takes a block of one head's queries through all the keys, so it holds only that block's
 // scores, and applies the user's steps to whole rows, in their order. The backward pass finds them
-// again. The multiply-add units bound both.
+// again. The multiply-add units bound both. The scores' gradient stays in float32.
 #include "attention/head.h"
 #include "runtime/kernels.h"
 #include "runtime/schedule.h"
@@ -48,11 +48,10 @@ struct AttentionPlan : Operator {
 
   void Run(const Arrays&, const Pool&) const override;
 
-  // A head's part of an array. The heads are counted through the batch.
-  template <class T>
-  Matrix<T> Of(T* array, Index head, Index length, Index width) const {
-    const Index pitch = p.heads * width;
-    return {array + head / p.heads * length * pitch + head % p.heads * width, length, width, pitch};
+  // Some rows of a head's part of an array. The heads are counted through the batch.
+  Rows Of(Index head, Range rows, Index length, Index width) const {
+    const Index pitch = p.heads * width, first = head / p.heads * length + rows.first;
+    return {first * pitch + head % p.heads * width, rows.size(), width, pitch};
   }
 };
 
@@ -64,21 +63,43 @@ class Scores : public Worker {
         p_(plan.p),
         uk_(plan.uk),
         a_(a),
-        keys_(uk_, workspace),
-        values_(uk_, workspace),
+        keys_(uk_, p_.dot, workspace),
+        values_(uk_, p_.dot, workspace),
+        queries_(workspace.Next()),
+        widened_(workspace.Next()),
         scores_(workspace.Next()),
         result_(workspace.Next()) {}
 
-  Matrix<const float> Queries() const {
-    return plan_.Of(static_cast<const float*>(a_.forward_input.data), head_, p_.queries, p_.width);
+  Rows OfQueries(Range block, Index width) const {
+    return plan_.Of(head_, block, p_.queries, width);
   }
-  Matrix<const float> Keys() const { return plan_.Of(a_.weights, head_, p_.keys, p_.width); }
-  Matrix<const float> Values() const { return plan_.Of(a_.values, head_, p_.keys, p_.value_width); }
+  Rows OfKeys(Index width) const { return plan_.Of(head_, {0, p_.keys}, p_.keys, width); }
+
+  Matrix<const float> Queries(Range block) const {
+    return AsFloats(a_.forward_input, OfQueries(block, p_.width), queries_, uk_);
+  }
+  // Each of these lasts until the next is asked for.
+  Matrix<const float> Keys() const {
+    return AsFloats(a_.stored_weights, OfKeys(p_.width), widened_, uk_);
+  }
+  Matrix<const float> Values() const {
+    return AsFloats({a_.values, p_.type}, OfKeys(p_.value_width), widened_, uk_);
+  }
+  Matrix<const float> Dy(Range block) const {
+    return AsFloats(a_.source, OfQueries(block, p_.value_width), widened_, uk_);
+  }
+
+  // To the type of the values.
+  void RoundWeights(const Matrix<float>& weights) const {
+    for (Index row = 0; p_.type != Type::kF32 && row < weights.rows; ++row) {
+      uk_.score_step({ScoreStep::kCast}, nullptr, weights.Row(row), p_.keys);
+    }
+  }
 
   // With the steps before `end` applied.
-  Matrix<float> Find(Range block, Index end) {
+  Matrix<float> Find(const Matrix<const float>& queries, Range block, Index end) {
     const Matrix<float> scores = InScratch(scores_, uk_, block.size(), p_.keys);
-    keys_.Multiply(Queries().Part(block), scores);
+    keys_.Multiply(queries, scores);
     for (Index row = 0; row < block.size(); ++row) {
       for (Index i = 0; i < end; ++i) Apply(p_.steps[i], i, block.first + row, scores.Row(row));
     }
@@ -99,10 +120,8 @@ class Scores : public Worker {
   // The target's block is `scores` times a matrix of this width.
   void WriteProduct(const Matrix<float>& scores, const PackedMatrix& by, Index width, Range block) {
     const Matrix<float> found = InScratch(result_, uk_, block.size(), width);
-    const Matrix<float> to =
-        plan_.Of(static_cast<float*>(a_.target.data), head_, p_.queries, width).Part(block);
     by.Multiply(scores, found);
-    uk_.write(found.data, found.pitch, {to.data}, to.rows_of());
+    uk_.write(found.data, found.pitch, {a_.target.data, p_.type}, OfQueries(block, width));
   }
 
   const AttentionPlan& plan_;
@@ -110,7 +129,7 @@ class Scores : public Worker {
   const Microkernels& uk_;
   const Arrays& a_;
   PackedMatrix keys_, values_;
-  Reusable &scores_, &result_;
+  Reusable &queries_, &widened_, &scores_, &result_;
   Index head_ = -1;
 };
 
@@ -125,7 +144,9 @@ class ForwardWorker : public Scores {
       values_.Pack(Values());
     }
     const Range block = plan_.blocks[task % plan_.runs];
-    WriteProduct(Find(block, p_.steps.size()), values_, p_.value_width, block);
+    const Matrix<float> weights = Find(Queries(block), block, p_.steps.size());
+    if (!p_.dot) RoundWeights(weights);
+    WriteProduct(weights, values_, p_.value_width, block);
   }
 };
 
@@ -148,7 +169,7 @@ class BackwardWorker : public Scores {
       : Scores(plan, a, workspace),
         dk_(dk),
         dv_(dv),
-        plain_keys_(uk_, workspace),
+        plain_keys_(uk_, nullptr, workspace),
         of_keys_(uk_, workspace, p_.keys, p_.width),
         of_values_(uk_, workspace, p_.keys, p_.value_width),
         gradients_(workspace.Next()) {}
@@ -162,23 +183,22 @@ class BackwardWorker : public Scores {
     const Index run = task % plan_.runs;
     const Range blocks = Range{0, plan_.blocks.parts}.Share(run, plan_.runs);
     for (Index i = blocks.first; i < blocks.end; ++i) RunBlock(plan_.blocks[i], i == blocks.first);
-    of_keys_.Write(plan_.Of(dk_[run], head_, p_.keys, p_.width));
-    of_values_.Write(plan_.Of(dv_[run], head_, p_.keys, p_.value_width));
+    of_keys_.Write(dk_[run], OfKeys(p_.width));
+    of_values_.Write(dv_[run], OfKeys(p_.value_width));
   }
 
  private:
   void RunBlock(Range block, bool is_first) {
-    const Matrix<const float> dy =
-        plan_.Of(static_cast<const float*>(a_.source.data), head_, p_.queries, p_.value_width)
-            .Part(block);
-    const Matrix<float> weights = Find(block, plan_.softmax + 1);
+    const Matrix<const float> dy = Dy(block), queries = Queries(block);
+    const Matrix<float> weights = Find(queries, block, plan_.softmax + 1);
     const Matrix<float> gradients = InScratch(gradients_, uk_, block.size(), p_.keys);
     values_.Multiply(dy, gradients);
     for (Index row = 0; row < block.size(); ++row) {
       PullBack(block.first + row, weights.Row(row), gradients.Row(row));
     }
+    RoundWeights(weights);
     of_values_.Add(weights, dy, is_first);
-    of_keys_.Add(gradients, Queries().Part(block), is_first);
+    of_keys_.Add(gradients, queries, is_first);
     WriteProduct(gradients, plain_keys_, p_.width, block);
   }
 
@@ -190,7 +210,7 @@ class BackwardWorker : public Scores {
       if (step.kind == ScoreStep::kMask) step.number = 0;
       if (step.kind == ScoreStep::kSoftmax) {
         uk_.softmax_gradient(weights, gradient, p_.keys);
-      } else if (step.kind != ScoreStep::kBias) {
+      } else if (step.kind != ScoreStep::kBias && step.kind != ScoreStep::kCast) {
         Apply(step, i, query, gradient);
       } else if (float* const to = a_.step_gradients[i]) {
         std::copy_n(gradient, p_.keys, to + (head_ * p_.queries + query) * p_.keys);

@@ -32,18 +32,34 @@ inline const float* const* ListRows(Reusable& scratch, const Matrix<const float>
   return rows;
 }
 
-// The right operand of products: the keys or the values, transposed or not.
+// Rows of an array of any type, as floats: where they lie, or else widened into scratch.
+inline Matrix<const float> AsFloats(const Input& array, const Rows& r, Reusable& scratch,
+                                    const Microkernels& uk) {
+  if (IsPlain(array))
+    return {static_cast<const float*>(array.data) + r.at, r.rows, r.count, r.step};
+  const Matrix<float> found = InScratch(scratch, uk, r.rows, r.count);
+  uk.read(array, r, found.data, found.pitch);
+  return found;
+}
+
+// The right operand of products: the keys or the values, transposed or not. With a dot product,
+// both operands are rounded to its lanes.
 class PackedMatrix {
  public:
-  PackedMatrix(const Microkernels& uk, Workspace& workspace)
-      : uk_(uk), scratch_(workspace.Next()), rows_(workspace.Next()) {}
+  PackedMatrix(const Microkernels& uk, const DotKernel* dot, Workspace& workspace)
+      : uk_(uk),
+        dot_(dot),
+        scratch_(workspace.Next()),
+        rows_(workspace.Next()),
+        lanes_(workspace.Next()) {}
 
   void Pack(const Matrix<const float>& m) {
-    Reserve(m.rows, m.columns);
-    uk_.pack({m.data}, m.rows_of(), panels_, depth_ * uk_.panel);
+    Reserve(dot_ ? CeilDiv(m.rows, dot_->kr) : m.rows, m.columns);
+    (dot_ ? dot_->pack_weights : uk_.pack)({m.data}, m.rows_of(), panels_, depth_ * uk_.panel);
   }
 
-  void PackTransposed(const Matrix<const float>& m) {
+  void PackTransposed(const Matrix<const float>& floats) {
+    const Matrix<const float> m = InLanes(floats);
     Reserve(m.columns, m.rows);
     const Range all = {0, m.rows};
     for (Index i = 0; i < all.Parts(uk_.panel); ++i) {
@@ -57,7 +73,7 @@ class PackedMatrix {
   // c = a times this. `c` is in scratch.
   void Multiply(const Matrix<const float>& a, const Matrix<float>& c) const {
     IgemmArgs args;
-    args.a = ListRows(rows_, a), args.rows = a.rows;
+    args.a = ListRows(rows_, InLanes(a)), args.rows = a.rows;
     args.b_panel = depth_ * uk_.panel, args.c_row = c.pitch;
     for (Index column = 0; column < columns_; column += kChunkKeys) {
       args.c = c.data + column,
@@ -65,19 +81,27 @@ class PackedMatrix {
       for (args.offset = 0; args.offset < depth_; args.offset += kChunkKeys) {
         args.depth = min(kChunkKeys, depth_ - args.offset), args.accumulates = args.offset > 0;
         args.b = panels_ + column * depth_ + args.offset * uk_.panel;
-        uk_.igemm(args);
+        (dot_ ? dot_->igemm : uk_.igemm)(args);
       }
     }
   }
 
  private:
+  Matrix<const float> InLanes(const Matrix<const float>& m) const {
+    if (!dot_) return m;
+    const Matrix<float> found = InScratch(lanes_, uk_, m.rows, CeilDiv(m.columns, dot_->kr));
+    dot_->pack_inputs({m.data}, m.rows_of(), found.data, found.pitch);
+    return found;
+  }
+
   void Reserve(Index depth, Index columns) {
     depth_ = depth, columns_ = columns;
     panels_ = scratch_.Get(depth * RoundUp(columns, uk_.panel));
   }
 
   const Microkernels& uk_;
-  Reusable &scratch_, &rows_;
+  const DotKernel* const dot_;
+  Reusable &scratch_, &rows_, &lanes_;
   float* panels_;
   Index depth_, columns_;
 };
@@ -103,9 +127,9 @@ class GradientSum {
     });
   }
 
-  void Write(const Matrix<float>& to) const {
+  void Write(float* array, const Rows& to) const {
     ForEachPanel([&](Range own, float* sums, Index pitch) {
-      uk_.write(sums, pitch, {to.data}, {own.first, keys_, own.size(), to.pitch});
+      uk_.write(sums, pitch, {array}, {to.at + own.first, keys_, own.size(), to.step});
     });
   }
 

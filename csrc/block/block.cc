@@ -29,7 +29,8 @@ class BandWorker : public Worker {
         uk_(plan.uk),
         pitch_(plan.pitch),
         ring_(workspace.Next()),
-        hidden_(workspace.Next().Get(b_.project ? plan.step * plan.width * pitch_ : 0)) {
+        hidden_(
+            workspace.Next().Get(b_.project ? plan.step * plan.width * pitch_ + uk_.lanes : 0)) {
     if (b_.expand) expand_.emplace(*b_.expand, uk_, workspace).SetPhase(*plan.phase);
     if (b_.depthwise) depthwise_.emplace(*b_.depthwise, uk_, *plan.tiles, workspace);
     if (b_.project) project_.emplace(plan, *b_.project, workspace, hidden_);
@@ -49,7 +50,7 @@ class BandWorker : public Worker {
         const bool ends_slice = step + 1 == steps && slice + 1 < slices;
         const Lookahead next = ends_slice ? Ahead(part.Part(slice + 1, plan_.slice)) : Lookahead();
         const Lookahead ahead = !project_ ? next : step ? Lookahead() : project_->Ahead(channels);
-        depthwise_ ? Filter(rows, channels, ahead) : Expand(rows, channels, ahead, hidden_);
+        depthwise_ ? Filter(rows, channels, ahead) : ExpandForProjection(rows, channels, ahead);
         if (project_) project_->Run(Pixels(rows), channels, next);
       }
     }
@@ -78,6 +79,15 @@ class BandWorker : public Worker {
     SourceView(*b_.depthwise).Read(uk_, b_.depthwise->source, pixels, channels, to, pitch_);
   }
 
+  void ExpandForProjection(Range pixels, Range channels, const Lookahead& ahead) {
+    const DotKernel* const dot = b_.project->dot;
+    float* const floats = dot ? ring_.Get(plan_.step * pitch_) : hidden_;
+    Expand(pixels, channels, ahead, floats);
+    if (dot)
+      dot->pack_inputs({floats}, {0, pixels.size(), channels.size(), pitch_}, hidden_,
+                       pitch_ / dot->kr);
+  }
+
   void Filter(Range rows, Range channels, const Lookahead& ahead) {
     const Problem& p = *b_.depthwise;
     const Index width = p.axes[2].source, all = plan_.hidden;
@@ -90,7 +100,7 @@ class BandWorker : public Worker {
              ring + place * width * pitch_);
     }
     if (project_) {
-      const Output hidden = {hidden_, Type::kF32, p.target.clamp, p.target.activation};
+      const Output hidden = {hidden_, plan_.hidden_type, p.target.clamp, p.target.activation};
       return depthwise_->Run(rows, ring, origin_, ring_rows_, hidden, 0, pitch_);
     }
     const Index at = Pixels(rows).first * all + channels.first;
@@ -116,16 +126,20 @@ class BandWorker : public Worker {
 };
 
 struct TwoPassPlan : Operator {
-  const Index floats;  // that are hidden
+  const Type type;
+  const Index floats;  // that hold what is hidden
   Plan front, projection;
 
   TwoPassPlan(const BandPlan& fused, bool keeps_slices)
-      : Operator(fused.machine), floats(fused.rows * fused.width * fused.hidden) {
+      : Operator(fused.machine),
+        type(fused.hidden_type),
+        floats(fused.rows * fused.width * SourceChannels(*fused.b.project)) {
     const Block& b = fused.b;
     front = !b.depthwise ? PlanIgemm(*b.expand, machine)
                          : std::make_unique<BandPlan>(Block{b.expand, b.depthwise}, machine);
     Convolution project = *b.project;
-    if (keeps_slices) project.chunk_depth = fused.slice;
+    project.source_type = type;
+    if (keeps_slices) project.chunk_depth = fused.slice / PerLane(project);
     projection = PlanIgemm(project, machine);
     work = front->work + projection->work + kWorkPerThread + kWorkPerFloat * floats / fused.threads;
   }
@@ -135,6 +149,7 @@ struct TwoPassPlan : Operator {
     Arrays own[] = {first, *first.next, first.next->next ? *first.next->next : Arrays()};
     Arrays* const project = own + 1 + !!first.next->next;
     own[0].next = own + 1, project[-1].target.data = hidden, project->source.data = hidden;
+    project[-1].target.type = project->source.type = type;
     front->Run(own[0], pool), projection->Run(*project, pool);
   }
 };
@@ -160,9 +175,9 @@ void BandPlan::Run(const Arrays& first, const Pool& pool) const {
 Plan PlanBlock(const std::vector<Convolution>& layers, bool finds_sums, const Machine& machine) {
   Block b = {{}, {}, {}, finds_sums};
   auto next = layers.begin();
-  if (next->groups == 1) b.expand = Flattened(*next++);
+  if (next->groups == 1) b.expand = Flattened(InLanes(*next++));
   if (next < layers.end() && next->groups > 1) b.depthwise = *next++;
-  if (next < layers.end() && next->groups == 1 && !HasWindow(*next)) b.project = *next++;
+  if (next < layers.end() && next->groups == 1 && !HasWindow(*next)) b.project = InLanes(*next++);
   const bool is_plain = std::none_of(layers.begin(), layers.end(), [](const Convolution& p) {
     return p.backward || p.channels_first || p.weight_batch > 1 || p.finds_derivative || p.has_gate;
   });

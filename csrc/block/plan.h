@@ -19,11 +19,13 @@ struct Block {
 struct BandPlan : Operator {
   const Block b;
   const Convolution& last = b.project ? *b.project : *b.depthwise;
-  const Index hidden = SourceChannels(last), outputs = b.project ? TargetChannels(last) : 0;
+  const Type hidden_type = last.dot ? Type::kBF16 : Type::kF32;  // as the projection reads it
+  const Index hidden = last.groups * StoredInputs(last),
+              outputs = b.project ? TargetChannels(last) : 0;
   const Index width = b.depthwise ? b.depthwise->axes[2].target : 1;
   const Index rows = last.batch * TargetPixels(last) / width;
   const Index inputs = b.expand ? Weights(*b.expand) / hidden : 0;
-  const Index ends = inputs + outputs;  // the weights of one hidden channel
+  const Index ends = inputs + outputs / PerLane(last);  // the lanes of one hidden channel's weights
   Index step, slice, pitch, threads, tasks;
   Cut bands, parts;
   std::optional<Phase> phase;

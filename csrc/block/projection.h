@@ -19,7 +19,7 @@ class Projection {
         packed_(workspace.Next().Get(p_.is_prepared ? 0 : plan.slice * RoundUp(columns_, chunk_))),
         table_(workspace.Next().Get<const float*>(plan.step * plan.width)),
         scratch_(workspace.Next()) {
-    for (Index i = 0; i < plan.step * plan.width; ++i) table_[i] = hidden + i * plan.pitch;
+    for (Index i = 0; i < plan.step * plan.width; ++i) table_[i] = hidden + i * plan.pitch / kr_;
   }
 
   void SetBand(Range pixels) {
@@ -29,7 +29,7 @@ class Projection {
   }
 
   Lookahead Ahead(Range channels, Index column = 0) const {
-    return panels_.Ahead(SliceAt(column), channels.first, channels.size());
+    return panels_.Ahead(SliceAt(column), channels.first / kr_, channels.size() / kr_);
   }
 
   // Adds some hidden channels.
@@ -39,9 +39,10 @@ class Projection {
     float* const sums = sums_ + (pixels.first - band_.first) * columns_;
     const auto* const residual = static_cast<const float*>(p_.target.residual);
     const Index start = 0;
+    const Range lanes = {channels.first / kr_, channels.end / kr_};
     for (Index column = 0; column < columns_; column += chunk_) {
       IgemmArgs args;
-      args.a = table_, args.depth = channels.size(), args.accumulates = channels.first > 0;
+      args.a = table_, args.depth = lanes.size(), args.accumulates = channels.first > 0;
       args.c = sums + column, args.c_row = columns_;
       args.rows = pixels.size(), args.columns = min(chunk_, columns_ - column);
       if (is_last) args.steps = FromChannel(p_.steps, column), args.clamp = target_.clamp();
@@ -49,10 +50,10 @@ class Projection {
         args.residual = residual + pixels.first * columns_ + column;
       }
       float* const packed = packed_ + (is_only_step || p_.is_prepared ? 0 : column * plan_.slice);
-      panels_.Supply(SliceAt(column), {&start, {0, 1}, channels}, packed, is_kept, args);
+      panels_.Supply(SliceAt(column), {&start, {0, 1}, lanes}, packed, is_kept, args);
       Lookahead lookahead = column + chunk_ < columns_ ? Ahead(channels, column + chunk_) : next;
       args.lookahead = &lookahead;
-      uk_.igemm(args);
+      (p_.dot ? p_.dot->igemm : uk_.igemm)(args);
     }
     if (is_last && !is_direct) {
       target_.Write(sums, columns_, pixels.first, pixels.size(), 1, {0, plan_.outputs});
@@ -69,7 +70,7 @@ class Projection {
   const Microkernels& uk_;
   Panels panels_;
   Target target_;
-  const Index columns_, chunk_;
+  const Index kr_ = PerLane(p_), columns_, chunk_;
   float* const packed_;
   const float** const table_;
   Reusable& scratch_;

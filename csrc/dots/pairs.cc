@@ -1,7 +1,7 @@
 // Pairs of 16-bit integers, which hold 8-bit ones of either sign. Every processor has these.
 //
 // AVX2's own product of bytes is twice as fast again, but it saturates.
-#include "dots/dot.h"
+#include "dots/integers.h"
 
 namespace jk::JK_ISA {
 
@@ -9,6 +9,8 @@ struct Pairs {
   static constexpr bool kIsInteger = true;
   using A = std::int16_t;
   using B = std::int16_t;
+
+  static Support OnThisProcessor() { return Support::kPreferred; }
 
   static JK_INLINE void Add(Vec& sum, Vec a, Vec b) {
 #if defined(JK_AVX512) || defined(JK_AVX2)

@@ -1,5 +1,5 @@
 // Arm's dot product: four signed bytes by four signed ones.
-#include "dots/dot.h"
+#include "dots/integers.h"
 
 namespace jk::JK_ISA {
 
@@ -7,6 +7,8 @@ struct Sdot {
   static constexpr bool kIsInteger = true;
   using A = std::int8_t;
   using B = std::int8_t;
+
+  static Support OnThisProcessor() { return SupportIf(getauxval(AT_HWCAP) & HWCAP_ASIMDDP); }
 
   static JK_INLINE void Add(Vec& sum, Vec a, Vec b) {
     sum = BitCast<Vec>(

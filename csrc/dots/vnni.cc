@@ -1,5 +1,5 @@
-// AVX512-VNNI: four unsigned bytes by four signed ones.
-#include "dots/dot.h"
+// AVX512-VNNI and AVX-VNNI: four unsigned bytes by four signed ones.
+#include "dots/integers.h"
 
 namespace jk::JK_ISA {
 
@@ -8,17 +8,29 @@ struct Vnni {
   using A = std::uint8_t;
   using B = std::int8_t;
 
+  static Support OnThisProcessor() {
+#if defined(JK_AVX512)
+    return SupportIf(Cpuid(7).ecx & bit_AVX512VNNI);
+#elif defined(JK_AVX2)
+    return SupportIf(Cpuid(7, 1).eax & bit_AVXVNNI);
+#else
+    return Support::kPreferred;
+#endif
+  }
+
   static JK_INLINE void Add(Vec& sum, Vec a, Vec b) {
-#ifdef __AVX512VNNI__
     Vec own = sum;  // GCC would copy the intrinsic's sums.
+#if defined(JK_AVX512)
     asm volatile("vpdpbusd %2, %1, %0" : "+v"(own) : "v"(a), "v"(b));
-    sum = own;
+#elif defined(JK_AVX2)
+    asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(own) : "x"(a), "x"(b));
 #else  // for the sanitizer, on any processor
     for (int shift = 0; shift < 32; shift += 8) {
       const Bits weight = BitCast<Bits>(BitCast<Words>(b) << (24 - shift)) >> 24;
-      sum = AddIntegers(sum, BitCast<Vec>((BitCast<Bits>(a) >> shift & 255) * weight));
+      own = AddIntegers(own, BitCast<Vec>((BitCast<Bits>(a) >> shift & 255) * weight));
     }
 #endif
+    sum = own;
   }
 };
 

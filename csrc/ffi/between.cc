@@ -94,7 +94,7 @@ Plan ReadResampling(Words& w, Operands& o, const Machine& machine) {
 // Step i is the word `step<i>=<kind>`, with its number, its operand and that one's axes and
 // gradient.
 ScoreStep ReadScoreStep(Words& w, Operands& o, const Attention& p, int i) {
-  constexpr std::string_view kKinds[] = {"scale", "divisor", "bias", "mask", "softmax"};
+  constexpr std::string_view kKinds[] = {"scale", "divisor", "bias", "mask", "softmax", "cast"};
   const auto key = [&](const char* name) { return name + std::to_string(i); };
   const auto kind = std::find(std::begin(kKinds), std::end(kKinds), w.Text(key("step")));
   Require(kind != std::end(kKinds), "unknown step");
@@ -120,9 +120,11 @@ Plan ReadAttention(Words& w, Operands& o, const Machine& machine) {
   Attention p = {
       o.is_backward = w.Has("dy"), w.Size("weight_batch"), w.Size("batch"), w.Size("heads"),
       w.Size("queries"),           w.Size("keys"),         w.Size("width"), w.Size("value_width")};
+  p.type = OneOf(w, "x", {Type::kF32, Type::kBF16});
+  if (w.Has("dot")) p.dot = FindDot(machine.uk, w.Text("dot"), p.type);
   const auto take = [&](Role role, const char* name, Index length, Index width) {
     const Index count = Count({p.weight_batch, p.batch, length, p.heads, width});
-    Require(!!o.Take(w, role, name, count, Type::kF32), kMissing);
+    Require(!!o.Take(w, role, name, count, role >= kDw ? Type::kF32 : p.type), kMissing);
   };
   take(kForwardInput, "x", p.queries, p.width);
   take(kWeights, "k", p.keys, p.width);

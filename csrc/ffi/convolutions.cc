@@ -68,11 +68,17 @@ void TakeBuffers(Words& w, Operands& o, const Kernel& kernel, Convolution& p,
   p.source_type = p.backward ? o.Take(w, kSource, "dy", sources, any).type : of_x;
   p.gathers_x = !!o.source;
   Require(!p.gathers_x || (kernel.packs && !p.channels_first), "it takes no parts");
+  if (kernel.plan == PlanIgemm && w.Has("dot")) p.dot = FindDot(uk, w.Text("dot"), Type::kBF16);
   if (kernel.packs && w.Has("panels") && p.weight_batch * p.groups == 1 && !p.backward) {
-    p.is_prepared = o.TakePanels(w, weights / p.target_per_group, p.target_per_group, uk);
+    p.is_prepared = o.TakePanels(w, weights / p.target_per_group, p.target_per_group, uk,
+                                 p.dot && p.source_per_group % 2 == 0);
     p.planar_weights &= p.is_prepared;
   } else {
     o.Take(w, kWeights, "w", weights, any);
+  }
+  // A layer within a block has no x of its own. No other type is ever narrowed.
+  for (const Role role : {kSource, kForwardInput, kWeights}) {
+    if (o[role] && o[role].type != Type::kBF16) p.dot = nullptr;
   }
   if (o.source)
     p.moves_pixels = o.source->plan().moves_pixels(), p.part_unit = PartUnit(p, *o.source, kernel);

@@ -109,7 +109,7 @@ JK_EXPORT XLA_FFI_Error* jkernels_execute(XLA_FFI_CallFrame* frame) { return jk:
 JK_EXPORT const char* jkernels_jaxlib_version() { return JK_JAXLIB_VERSION; }
 
 // One of an ISA's dot products, the fastest first, or null past the last. Python reads its first
-// three fields.
+// five fields.
 JK_EXPORT const jk::DotKernel* jkernels_dot(const jk::Microkernels* isa, std::size_t index) {
   const auto dots = jk::AvailableDots(*isa);
   return index < dots.size() ? dots[index] : nullptr;

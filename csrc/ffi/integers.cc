@@ -6,26 +6,6 @@ namespace {
 
 constexpr Index kMostExactTerms = 256;  // Such sums of products of bytes are exact in float32.
 
-// The type that a buffer's word names, if it is one of these.
-Type OneOf(const Words& w, std::string_view name, std::initializer_list<Type> types) {
-  std::string_view text = Words(w).Text(name);
-  const std::string_view own = TakeUntil(text, '@');
-  const auto is_named = [&](Type type) { return kTypeNames[int(type)] == own; };
-  const auto found = std::find_if(types.begin(), types.end(), is_named);
-  Require(found != types.end(), "a buffer is missing, or has a type that it does not take");
-  return *found;
-}
-
-// The one that is named, or else the fastest that takes these weights.
-const DotKernel& FindDot(const Microkernels& uk, std::string_view name, Type of_w) {
-  const DotKernel* found = nullptr;
-  for (const DotKernel* dot : AvailableDots(uk)) {
-    const bool is_able = of_w == Type::kS8 || dot->takes_unsigned_weights;
-    if (is_able && (!found || name == dot->name)) found = dot;
-  }
-  return *found;
-}
-
 void TakeBuffers(Words& w, Operands& o, Convolution& p, Index stretch) {
   const Index images = Count({p.weight_batch, p.batch, p.groups});
   const Index xs = Elements(p.axes, &Axis::source, Count({images, p.source_per_group}));
@@ -67,8 +47,7 @@ Plan ReadIntegers(Words& w, Operands& o, const Machine& machine) {
     Require(Taps(p) * p.source_per_group <= kMostExactTerms, "its sums are too long for float32");
     return PlanDwconvNhwc(p, machine);
   }
-  p.dot = &FindDot(machine.uk, w.Text("dot"), o[kWeights].type);
-  p.integers_per_group = std::exchange(p.source_per_group, CeilDiv(p.source_per_group, p.dot->kr));
+  p.dot = FindDot(machine.uk, w.Text("dot"), o[kWeights].type);
   p.converts_sums = o[kTarget].type != Type::kS32;
   return PlanIgemm(p, machine);
 }

@@ -27,6 +27,14 @@ Slot TakeSlot(Words& words, std::string_view name, Index count, Type only) {
   return {NumberIn(text, 0, kMaxStep), count, type};
 }
 
+Type OneOf(const Words& words, std::string_view name, std::initializer_list<Type> types) {
+  std::string_view text = Words(words).Text(name);
+  const Type type = TypeNamed(TakeUntil(text, '@'));
+  Require(std::count(types.begin(), types.end(), type),
+          "a buffer is missing, or has a type that it does not take");
+  return type;
+}
+
 const Buffer& Checked(const std::vector<Buffer>& buffers, const Slot& slot, bool is_result) {
   Require(slot.buffer < Index(buffers.size()), "a buffer is missing");
   const Buffer& b = buffers[slot.buffer];
@@ -85,11 +93,15 @@ void Operands::TakeQuantiser(Words& words) {
   quantiser_.high = NumberIn(words.Text("next_high"), least, most);
 }
 
-bool Operands::TakePanels(Words& words, Index depth, Index columns, const Microkernels& uk) {
+bool Operands::TakePanels(Words& words, Index depth, Index columns, const Microkernels& uk,
+                          bool reads_pairs) {
   const Index panel = NumberIn(words.Text("panel"), 1, kMaxStep);
-  Take(words, kWeights, "panels", Count({RoundUp(columns, panel), depth}), Type::kF32);
-  depth_ = depth, columns_ = columns, foreign_panel_ = panel == uk.panel ? 0 : panel;
-  return !foreign_panel_;
+  const Type type = OneOf(words, "panels", {Type::kF32, Type::kBF16});
+  Require(type == Type::kF32 || depth % 2 == 0, "its weights do not make pairs");
+  Take(words, kWeights, "panels", Count({RoundUp(columns, panel), depth}), type);
+  const bool is_own = panel == uk.panel && (type == Type::kF32 || reads_pairs);
+  depth_ = depth, columns_ = columns, foreign_panel_ = is_own ? 0 : panel;
+  return is_own;
 }
 
 Arrays Operands::Bind(const std::vector<Buffer>& buffers, const Microkernels& uk,
@@ -150,16 +162,28 @@ Arrays Operands::Bind(const std::vector<Buffer>& buffers, const Microkernels& uk
   }
   if (!foreign_panel_) return a;
 
-  // Weights that were prepared on another processor become ordinary ones again.
   float* const ordinary = copies.emplace_back(depth_ * columns_);
+  if (a.stored_weights.type == Type::kF32) {
+    Unpack(a.weights, ordinary);
+  } else {
+    Unpack(static_cast<const std::uint16_t*>(data[kWeights]),
+           reinterpret_cast<std::uint16_t*>(ordinary));
+  }
+  a.stored_weights.data = ordinary;
+  return a;
+}
+
+// Weights that were prepared on another processor become ordinary ones again.
+template <class T>
+void Operands::Unpack(const T* panels, T* to) const {
+  constexpr Index kKr = sizeof(float) / sizeof(T);
   for (Index row = 0; row < depth_; ++row) {
     for (Index first = 0; first < columns_; first += foreign_panel_) {
-      std::copy_n(a.weights + first * depth_ + row * foreign_panel_,
-                  min(foreign_panel_, columns_ - first), ordinary + row * columns_ + first);
+      const T* from = panels + first * depth_ + (row - row % kKr) * foreign_panel_ + row % kKr;
+      for (Index left = min(foreign_panel_, columns_ - first); left > 0; --left, from += kKr)
+        *to++ = *from;
     }
   }
-  a.stored_weights = {ordinary};
-  return a;
 }
 
 }  // namespace jk

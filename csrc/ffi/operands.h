@@ -59,6 +59,8 @@ struct Slot {
 
 // Without `only`, the type is any float of up to 32 bits.
 Slot TakeSlot(Words&, std::string_view name, Index count, Type only);
+// The type that a buffer's word names, which must be one of these.
+Type OneOf(const Words&, std::string_view name, std::initializer_list<Type>);
 const Buffer& Checked(const std::vector<Buffer>&, const Slot&, bool is_result);
 
 class SourceOperands;
@@ -76,8 +78,9 @@ class Operands {
   void TakeChannelSteps(Words&, Index channels, Index stretch, Index weight_batch);
   void TakeNonlinearity(Words&);
   void TakeQuantiser(Words&);
-  // Prepared weights, in panels of a width that the words give. Returns whether the ISA's is that.
-  bool TakePanels(Words&, Index depth, Index columns, const Microkernels&);
+  // Prepared weights, in panels of a width that the words give. In bfloat16, each column of a panel
+  // holds pairs of rows. Returns whether the kernel can read them so.
+  bool TakePanels(Words&, Index depth, Index columns, const Microkernels&, bool reads_pairs);
 
   Index pairs() const { return pairs_; }
   bool has_steps() const {
@@ -92,6 +95,9 @@ class Operands {
   std::shared_ptr<const SourceOperands> source;
 
  private:
+  template <class T>
+  void Unpack(const T* panels, T* to) const;
+
   Slot slots_[kRoles];
   Activation activation_;
   Clamp clamp_;

@@ -1,4 +1,4 @@
-// A problem's source and target as channels-last float32, whatever their type and layout.
+// A problem's source and target as channels-last lanes, whatever their type and layout.
 #pragma once
 
 #include <vector>
@@ -17,7 +17,11 @@ class Source {
 
   // A vector's worth may be read past the end of a staged box.
   Source(const Problem& p, const Microkernels& uk, Workspace& workspace, bool is_staged)
-      : p_(p), uk_(uk), is_staged_(is_staged), stage_(workspace.Next()) {}
+      : p_(p),
+        uk_(uk),
+        is_staged_(is_staged),
+        stage_(workspace.Next()),
+        floats_(workspace.Next()) {}
 
   // Only the group's `wanted` channels may then be read.
   void Fetch(Range images, Box box, Index group, Range wanted) {
@@ -39,13 +43,8 @@ class Source {
       ForEachContiguous(box, sizes, [&](Index pixel, Index own, Index count) {
         float* const to = stage + (image - images.first) * steps_[0] + own * pitch;
         const Index at = image * pixels + pixel;
-        if (p_.dot) return PackIntegers(at, count, group, to, pitch);
-        if (!p_.gate) {
-          return view_.Read(uk_, p_.source, {at, at + count}, {first, first + own_inputs}, to,
-                            pitch);
-        }
-        uk_.read_scaled(p_.source, {view_.At(at, first), count, own_inputs, all},
-                        p_.gate + image * all + first, to, pitch);
+        if (p_.dot) return Pack({at, at + count}, group, to, pitch);
+        Read({at, at + count}, {first, first + own_inputs}, to, pitch);
       });
     }
   }
@@ -59,13 +58,35 @@ class Source {
   }
 
  private:
-  void PackIntegers(Index pixel, Index count, Index group, float* to, Index pitch) const {
-    const Index inputs = p_.integers_per_group, all = p_.groups * inputs;
-    const bool is_one_row = pitch * p_.dot->kr == all;
-    const Rows rows = {pixel * all + group * inputs, count, inputs, all};
-    p_.dot->pack_inputs(p_.source,
-                        is_one_row && p_.groups == 1 ? Rows{rows.at, 1, count * all, 0} : rows, to,
-                        pitch);
+  // As floats. The pixels are of one image.
+  void Read(Range pixels, Range channels, float* to, Index pitch) const {
+    if (!p_.gate) return view_.Read(uk_, p_.source, pixels, channels, to, pitch);
+    const Index all = p_.groups * StoredInputs(p_), image = pixels.first / SourcePixels(p_);
+    uk_.read_scaled(p_.source,
+                    {view_.At(pixels.first, channels.first), pixels.size(), channels.size(), all},
+                    p_.gate + image * all + channels.first, to, pitch);
+  }
+
+  // As a dot product's lanes.
+  void Pack(Range pixels, Index group, float* to, Index pitch) const {
+    constexpr Index kPieceFloats = 4096;
+    const Index inputs = StoredInputs(p_), all = p_.groups * inputs;
+    const auto pack = [&](const Input& from, const Rows& r) {
+      const bool is_one_row = r.step == inputs && pitch * p_.dot->kr == inputs;
+      p_.dot->pack_inputs(from, is_one_row ? Rows{r.at, 1, r.rows * inputs, 0} : r, to, pitch);
+      to += r.rows * pitch;
+    };
+    if (!p_.gate && !p_.source.gathered && !view_.is_planar()) {
+      return pack(p_.source, {pixels.first * all + group * inputs, pixels.size(), inputs, all});
+    }
+    const Index step = Pitch(inputs, uk_.lanes),
+                rows = RoundUp(CeilDiv(kPieceFloats, step), uk_.lanes);
+    float* const floats = floats_.Get(rows * step);
+    for (Index n = 0; n < pixels.Parts(rows); ++n) {
+      const Range own = pixels.Part(n, rows);
+      Read(own, {group * inputs, (group + 1) * inputs}, floats, step);
+      pack({floats}, {0, own.size(), inputs, step});
+    }
   }
 
   void SetSteps(const Sizes& s, Index pixel) {
@@ -79,7 +100,7 @@ class Source {
   const Microkernels& uk_;
   const bool is_staged_;
   const View view_ = SourceView(p_);
-  Reusable& stage_;
+  Reusable &stage_, &floats_;
   const float* data_;
   Index origin_;
   std::array<Index, 4> steps_;

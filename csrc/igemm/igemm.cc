@@ -26,7 +26,7 @@ struct IgemmPlan : Operator {
   bool slices_outermost;  // whether a thread keeps its slice and changes its block
 
   IgemmPlan(const Convolution& given, const Machine& machine)
-      : Operator(machine), p(Flattened(given)) {
+      : Operator(machine), p(Flattened(InLanes(given))) {
     const Index count = Volume(Phase::Counts(p)), others = p.weight_batch * p.groups * count;
     for (Index number = 0; number < count; ++number) phases.emplace_back(p, number);
     const Index rows = phases[0].grid.count(), merged = phases[0].merged;
@@ -115,7 +115,8 @@ class IgemmWorker : public Worker {
 
 void IgemmPlan::Run(const Arrays& arrays, const Pool& pool) const {
   Problem problem(p, arrays);
-  if (p.dot && !p.converts_sums) problem.target.type = Type::kF32;  // The sums' bits are copied.
+  if (HasIntegers(p) && !p.converts_sums)
+    problem.target.type = Type::kF32;  // The sums' bits are copied.
   RunTasks<IgemmWorker>(pool, *this, problem);
 }
 

@@ -59,9 +59,9 @@ class Panels {
   // The panels lie chunk.rows() rows apart.
   void Pack(const Slice& s, const Chunk& chunk, float* to) {
     const Index panel_step = chunk.rows() * uk_.panel, rows = chunk.depth.size();
-    if (p_.dot) return PackIntegers(s, chunk, to);
     if (is_planar_) return PackChannelsFirst(s, chunk, to);
     if (is_mirrored_) return PackMirrored(s, chunk, to);
+    if (p_.dot) return PackLanes(s, chunk, to);
     const Place place = Find(s);
     for (Index i = chunk.segments.first; i < chunk.segments.end; ++i, to += rows * uk_.panel) {
       const Index at = place.at + (chunk.starts[i] + chunk.depth.first) * place.row_step;
@@ -83,24 +83,25 @@ class Panels {
 
   // Fetches so many adjacent rows of each panel.
   Lookahead Ahead(const Slice& s, Index first_row, Index rows) const {
-    if (is_planar_ || p_.dot) return {};
+    if (is_planar_) return {};
     const auto start = reinterpret_cast<std::uintptr_t>(p_.stored_weights.data);
-    const Index bytes = Bytes(p_.stored_weights.type);
+    const Index bytes = Bytes(weights_.type);
     if (is_mirrored_) {
       const Rows r = Mirrored(s, first_row, rows);
       return {start + r.at * bytes, CeilDiv(r.count, uk_.panel), uk_.panel * bytes, r.rows,
               r.step * bytes};
     }
     const Place place = Find(s);
-    return {start + (place.at + first_row * place.row_step) * bytes,
-            CeilDiv(s.columns.size(), uk_.panel), place.panel_step * bytes, rows,
+    const Index kr = p_.is_prepared ? 1 : PerLane(p_);
+    return {start + (place.at + first_row * kr * place.row_step) * bytes,
+            CeilDiv(s.columns.size(), uk_.panel), place.panel_step * bytes, rows * kr,
             place.row_step * bytes};
   }
 
  private:
   // Each tap's inputs fill whole lanes.
-  void PackIntegers(const Slice& s, const Chunk& chunk, float* to) {
-    const Index lanes = p_.source_per_group, inputs = p_.integers_per_group, kr = p_.dot->kr;
+  void PackLanes(const Slice& s, const Chunk& chunk, float* to) {
+    const Index lanes = p_.source_per_group, inputs = StoredInputs(p_), kr = p_.dot->kr;
     const Place place = Find(s);
     for (Index i = chunk.segments.first; i < chunk.segments.end; ++i) {
       for (Index k = chunk.depth.first, count; k < chunk.depth.end;
@@ -131,7 +132,7 @@ class Panels {
       for (Index i = chunk.segments.first; i < chunk.segments.end; ++i) {
         for (Index k = chunk.depth.first; k < chunk.depth.end;) {
           const Rows r = Mirrored(own, chunk.starts[i] + k, chunk.depth.end - k);
-          ReadTransposed(uk_, p_.stored_weights, r, to, uk_.panel);
+          ReadTransposed(uk_, weights_, r, to, uk_.panel);
           k += r.count, to += r.count * uk_.panel;
         }
       }
@@ -140,23 +141,25 @@ class Panels {
 
   // The weights are [output, input, tap]. A panel's inputs are transposed with all their taps.
   void PackChannelsFirst(const Slice& s, const Chunk& chunk, float* to) {
-    const Index inputs = p_.source_per_group, taps = Taps(p_), panel = uk_.panel;
+    const Index inputs = p_.source_per_group, taps = Taps(p_), panel = uk_.panel, kr = PerLane(p_);
     const bool has_whole_taps = chunk.depth.end > inputs;
     const Range own = has_whole_taps ? Range{0, inputs} : chunk.depth;
-    float* const transposed = transposed_.Get(own.size() * taps * panel);
+    const Index each = kr * taps, depth = kr * depth_;  // of one lane's inputs, and of one output
+    float* const transposed = transposed_.Get(own.size() * each * panel);
     for (Index n = 0; n < s.columns.size(); n += panel) {
       const Index count = min(panel, s.columns.size() - n), whole = RoundUp(count, uk_.lanes);
-      if (count < whole) Zero(transposed, own.size() * taps * panel);
-      const Index at = s.weight_index * Weights(p_) + (s.channel(p_) + n) * depth_;
-      ReadTransposed(uk_, p_.stored_weights,
-                     {at + own.first * taps, count, own.size() * taps, depth_}, transposed, panel);
+      if (count < whole) Zero(transposed, own.size() * each * panel);
+      const Index at = (s.weight_index * TargetChannels(p_) + s.channel(p_) + n) * depth;
+      ReadTransposed(uk_, weights_, {at + own.first * each, count, own.size() * each, depth},
+                     transposed, panel);
       for (Index i = chunk.segments.first; i < chunk.segments.end; ++i) {
         for (Index k = chunk.depth.first, rows; k < chunk.depth.end;
              k += rows, to += rows * panel) {
           const Index row = chunk.starts[i] + k, input = row % inputs;
           rows = min(inputs - input, chunk.depth.end - k);
-          const Index from = ((input - own.first) * taps + row / inputs) * panel;
-          uk_.read({transposed}, {from, rows, whole, taps * panel}, to, panel);
+          const Index from = ((input - own.first) * each + row / inputs) * panel;
+          (p_.dot ? p_.dot->pack_weights : uk_.read)(
+              {transposed}, {from, rows * kr, whole, taps * panel}, to, panel);
         }
       }
     }
@@ -169,6 +172,9 @@ class Panels {
   const bool is_first_ = p_.planar_weights && !p_.is_prepared;
   const bool is_planar_ = is_first_ && Taps(p_) * p_.groups > 1;
   const bool is_mirrored_ = !is_planar_ && (is_first_ || p_.mirrors_weights);
+  // Where a lane's inputs lie together, they are moved as the bits of one float.
+  const Input weights_ = p_.dot && (p_.is_prepared || is_mirrored_) ? Input{p_.stored_weights.data}
+                                                                    : p_.stored_weights;
   Reusable& transposed_;
 };
 

@@ -77,7 +77,7 @@ class Product {
       if (packed && keeps) packed += chunk.rows() * width;
 
       const bool is_last = &chunk == &chunks.back();
-      if (p_.dot) SetIntegers(args, is_last, is_kept);
+      if (HasIntegers(p_)) SetIntegers(args, is_last, is_kept);
       Lookahead lookahead = is_last ? next
                             : is_kept
                                 ? Lookahead()

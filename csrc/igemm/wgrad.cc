@@ -3,6 +3,8 @@
 // A task keeps a slice of dw in the second-level cache, and takes it through a run of blocks of
 // pixels. It packs a block's dy one panel at a time, with the activation's derivative, and reads x
 // through a table of pointers. The multiply-add units bound it. dw is channels-last here.
+//
+// For a dot product, both operands are packed again, with two pixels in each lane.
 #include "igemm/windows.h"
 #include "runtime/kernels.h"
 #include "runtime/schedule.h"
@@ -24,9 +26,10 @@ struct WgradPlan : Operator {
   const bool is_staged =
       Source::IsStaged(forward) || (depth >= 128 && phase.units == 1 && outputs > 3 * uk.panel);
   const Index narrowing = uk.panel / min(RoundUp(outputs, uk.lanes), uk.panel);
-  const Blocks blocks{phase.grid,
-                      CeilDiv(phase.grid.count(), min(kBlockPixels* narrowing, kMostBlockPixels)),
-                      is_staged};
+  const Blocks blocks{
+      phase.grid,
+      CeilDiv(phase.grid.count(), PerLane(p) * min(kBlockPixels * narrowing, kMostBlockPixels)),
+      is_staged};
   const Index threads = machine.ThreadsFor(Work(p) + kWorkPerFloat * FloatsMoved(p));
   Cut segments, rows, columns;  // The rows are those of a segment.
   Split split;
@@ -60,14 +63,51 @@ struct WgradPlan : Operator {
     const Index vectors = CeilDiv(outputs, uk.lanes), inputs = forward.source_per_group;
     const double stored = double(p.weight_batch) * p.groups * phase.depth * vectors;
     Cost c = ArrayCost(p, uk.lanes);
-    c.products = pixels * phase.starts.size() * RoundUp(depth, kTileRows) * vectors;
-    c.loads = pixels * phase.depth * (vectors * uk.lanes % uk.panel > 0);
+    c.products = pixels * phase.starts.size() * RoundUp(depth, kTileRows) * vectors / PerLane(p);
+    c.loads = pixels * phase.depth * (vectors * uk.lanes % uk.panel > 0) / PerLane(p);
+    if (p.dot)
+      c.moves +=
+          pixels / 2 * (phase.starts.size() * CeilDiv(depth, uk.lanes) * columns.parts + vectors);
     c.steps = pixels * phase.starts.size() * (0.4 + 3.0 / phase.grid.sizes[2]);
     c.moves += pixels * vectors * rows.parts * segments.parts + stored * (split.runs + 1);
     c.transposes = Images(p) * (SourceView(forward).Transposes(inputs, uk.lanes) +
                                 TargetView(forward).Transposes(outputs, uk.lanes));
     return c;
   }
+};
+
+// Rows of floats, and the same in pairs for a dot product.
+class PairedRows {
+ public:
+  PairedRows(const DotKernel* dot, const Microkernels& uk, Workspace& workspace)
+      : dot_(dot), uk_(uk), lanes_(workspace.Next()), table_(workspace.Next()) {}
+
+  // From a table, [segment][pixel], to one of [segment][pair of pixels] for the wanted channels.
+  const float* const* OfX(const float* const* table, Index pixels, Range segments, Range channels) {
+    const Index pairs = CeilDiv(pixels, 2), rows = segments.size() * pairs;
+    const Index pitch = Pitch(channels.size(), uk_.lanes);
+    float* const lanes = lanes_.Get(rows * pitch);
+    const float** const found = table_.Get<const float*>(rows);
+    for (Index i = 0; i < rows; ++i) found[i] = lanes + i * pitch;
+    for (Index s = 0; s < segments.size(); ++s) {
+      dot_->pair_rows({table + (segments.first + s) * pixels, pixels, channels.first,
+                       channels.size(), lanes + s * pairs * pitch, pitch, false});
+    }
+    return found;
+  }
+
+  const float* OfDz(const float* dz, Index pixels, Index pitch, bool rounds) {
+    const float** const rows = table_.Get<const float*>(pixels);
+    for (Index i = 0; i < pixels; ++i) rows[i] = dz + i * pitch;
+    float* const lanes = lanes_.Get(CeilDiv(pixels, 2) * pitch);
+    dot_->pair_rows({rows, pixels, 0, pitch, lanes, pitch, rounds});
+    return lanes;
+  }
+
+ private:
+  const DotKernel* const dot_;
+  const Microkernels& uk_;
+  Reusable &lanes_, &table_;
 };
 
 class WgradWorker : public Worker {
@@ -80,6 +120,8 @@ class WgradWorker : public Worker {
         tasks_(sums),
         uk_(plan.uk),
         windows_(p_, uk_, workspace, plan.is_staged),
+        paired_x_(plan.p.dot, uk_, workspace),
+        paired_dz_(plan.p.dot, uk_, workspace),
         panel_(workspace.Next()),
         sums_(workspace.Next()) {}
 
@@ -107,8 +149,12 @@ class WgradWorker : public Worker {
     const Range run = Range{0, plan_.blocks.count()}.Share(task.run, plan_.split.runs);
     for (Index n = run.first; n < run.end; ++n) {
       const Range block = plan_.blocks[n], pixels = {first + block.first, first + block.end};
-      const float* const* const table =
+      const DotKernel* const dot = rows ? plan_.p.dot : nullptr;
+      const Index terms = CeilDiv(block.size(), PerLane(plan_.p));
+      const float* const* table =
           rows ? windows_.List(plan_.phase, block, first_image, group, depth) : nullptr;
+      table = dot ? paired_x_.OfX(table, block.size(), segments, depth)
+                  : table + segments.first * terms;
       for_each_panel([&](Range channels, Index pitch, float* c) {
         float* const dz = panel_.Get(block.size() * pitch);
         if (view_.is_planar() && pitch > channels.size()) Zero(dz, block.size() * pitch);
@@ -116,9 +162,11 @@ class WgradWorker : public Worker {
         const bool is_last = channels.end == columns.end;
         RowsAhead ahead = Ahead(is_last ? pixels.end : pixels.first, block.size(),
                                 is_last ? columns.first : channels.end, rows);
-        for (Index s = segments.first; s < segments.end; ++s, c += depth.size() * pitch) {
-          uk_.wgrad({table + s * block.size(), depth.first, block.size(), dz, c, depth.size(),
-                     pitch, n > run.first, &ahead});
+        const float* const b =
+            dot ? paired_dz_.OfDz(dz, block.size(), pitch, dy_.saved && !dy_.saved_is_output) : dz;
+        for (Index s = 0; s < segments.size(); ++s, c += depth.size() * pitch) {
+          (dot ? dot->wgrad : uk_.wgrad)({table + s * terms, dot ? 0 : depth.first, terms, b, c,
+                                          depth.size(), pitch, n > run.first, &ahead});
         }
         if (!finds_dbias) return;
         n == run.first ? Zero(c, 2 * pitch) : Zero(c + pitch, pitch);
@@ -165,6 +213,7 @@ class WgradWorker : public Worker {
   const PartialSums& tasks_;
   const Microkernels& uk_;
   Windows windows_;
+  PairedRows paired_x_, paired_dz_;
   Reusable &panel_, &sums_;
 };
 

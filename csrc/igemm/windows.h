@@ -93,7 +93,7 @@ class Windows {
         source_(p, uk, workspace, is_staged),
         table_(workspace.Next()),
         borders_(workspace.Next()) {
-    if (!p.dot) return;
+    if (!HasIntegers(p)) return;
     std::uint8_t zero_points[4];
     std::fill_n(zero_points, 4, p.source.zero_point);
     float lanes[kMaxLanes];

@@ -87,7 +87,7 @@ struct Arrays {
   Output epilogue;  // of the forward pass; its `derivative` receives the residual's gradient
 
   // Attention's x is the queries, its weights the keys, and its dw their gradient.
-  const float* values = nullptr;
+  const void* values = nullptr;
   float* dvalues = nullptr;
   const void* step_operands[kMaxScoreSteps] = {};
   float* step_gradients[kMaxScoreSteps] = {};  // of a bias, with every axis of the scores

@@ -20,8 +20,8 @@ struct Convolution {
 
   bool mirrors_weights = false;  // whether they are the forward pass's, for a packed GEMM's dx
   bool planar_weights = false;   // whether they and dw are channels-first
-  bool is_prepared = false;      // whether they are float32 panels, [panel, taps, inputs, channels]
-  Index chunk_depth = 0;         // if given, the packed GEMM sums so many inputs at once
+  bool is_prepared = false;  // whether they are panels of lanes, [panel, taps, inputs, channels]
+  Index chunk_depth = 0;     // if given, the packed GEMM sums so many inputs at once
 
   bool finds_target = true, finds_dw = false, finds_dbias = false;
   Type source_type = Type::kF32, forward_input_type = Type::kF32;
@@ -30,9 +30,9 @@ struct Convolution {
   // of a segment, and otherwise through scratch.
   bool gathers_x = false, moves_pixels = false;
   Index part_unit = 0;
-  // With a dot product, the source's channels count its lanes, and x has these integers for them.
+  // The instruction that multiplies, if it is not float32's. See InLanes.
   const DotKernel* dot = nullptr;
-  Index integers_per_group = 0;
+  Index stored_per_group = 0;
   bool converts_sums = false;  // to floats
   Index image_pixels = 0;      // of y, where the images have been made one
 };
@@ -55,9 +55,20 @@ inline Index Weights(const Convolution& p) {
   return Taps(p) * p.source_per_group * TargetChannels(p);
 }
 
-// As x and w store them.
+inline bool HasIntegers(const Convolution& p) { return p.dot && p.dot->inputs != Type::kBF16; }
+
+// The source's channels in a group, as x and w store them; and how many of those a lane holds.
 inline Index StoredInputs(const Convolution& p) {
-  return p.dot ? p.integers_per_group : p.source_per_group;
+  return p.stored_per_group ? p.stored_per_group : p.source_per_group;
+}
+inline Index PerLane(const Convolution& p) { return p.dot ? p.dot->kr : 1; }
+
+// The packed GEMM counts the source's channels in lanes. Floats that do not fill them are widened.
+inline Convolution InLanes(Convolution p) {
+  p.stored_per_group = StoredInputs(p);
+  if (!HasIntegers(p) && p.stored_per_group % PerLane(p)) p.dot = nullptr;
+  p.source_per_group = CeilDiv(p.stored_per_group, PerLane(p));
+  return p;
 }
 
 inline bool HasWindow(const Convolution& p) {
@@ -65,7 +76,9 @@ inline bool HasWindow(const Convolution& p) {
 }
 inline bool IsSequence(const Convolution& p) { return IsUnit(p.axes[0]) && IsUnit(p.axes[1]); }
 inline bool HasPlainSource(const Convolution& p) {
-  return p.source_type == Type::kF32 && !p.has_saved && (!p.gathers_x || p.backward || p.part_unit);
+  const bool is_in_lanes =
+      p.source_type == (p.dot ? p.dot->inputs : Type::kF32) && StoredInputs(p) % PerLane(p) == 0;
+  return is_in_lanes && !p.has_saved && (!p.gathers_x || p.backward || p.part_unit);
 }
 inline bool ReadsParts(const Convolution& p) { return p.part_unit && !p.backward; }
 // The channels of a group that lie together.
@@ -74,7 +87,7 @@ inline Index SourceUnit(const Convolution& p) {
 }
 
 inline View SourceView(const Convolution& p) {
-  return {SourcePixels(p), SourceChannels(p), p.channels_first};
+  return {SourcePixels(p), p.groups * StoredInputs(p), p.channels_first};
 }
 inline View TargetView(const Convolution& p) {
   return {TargetPixels(p), TargetChannels(p), p.channels_first};

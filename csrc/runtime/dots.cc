@@ -1,11 +1,5 @@
 // The table of dot products. The build lists its entries in dots.inc.
-#include <string_view>
-
 #include "runtime/isa.h"
-
-#if defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
-#endif
 
 #define JK_DOT(name, isa)        \
   namespace name##_##isa {       \
@@ -18,25 +12,37 @@ namespace jk {
 
 namespace {
 
-// Whether the processor has an entry's instruction, given that it has the ISA.
-bool Runs([[maybe_unused]] std::string_view entry) {
-#if defined(__x86_64__)
-  if (entry == "vnni_avx512") return __builtin_cpu_supports("avx512vnni");
-#elif defined(__aarch64__) && defined(__linux__)
-  if (entry == "sdot_neon") return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-#endif
-  return true;
+// Asking the processor takes microseconds under a hypervisor, so each entry does it once.
+template <const DotKernel& kEntry>
+Support SupportOf() {
+  static const Support support = kEntry.support();
+  return support;
 }
 
 }  // namespace
 
 std::vector<const DotKernel*> AvailableDots(const Microkernels& uk) {
   std::vector<const DotKernel*> found;
+  for (const Support wanted : {Support::kPreferred, Support::kPresent}) {
 #undef JK_DOT
-#define JK_DOT(entry, isa)                                        \
-  if (uk.name == std::string_view(#isa) && Runs(#entry "_" #isa)) \
+#define JK_DOT(entry, isa)                                                             \
+  if (uk.name == std::string_view(#isa) && SupportOf<entry##_##isa::kDot>() == wanted) \
     found.push_back(&entry##_##isa::kDot);
 #include "dots.inc"
+  }
+  return found;
+}
+
+const DotKernel* FindDot(const Microkernels& uk, std::string_view name, Type of_w) {
+  const DotKernel* found = nullptr;
+  for (const DotKernel* dot : AvailableDots(uk)) {
+    const bool is_able =
+        dot->inputs == Type::kBF16
+            ? of_w == Type::kBF16
+            : of_w == Type::kS8 || (of_w == Type::kU8 && dot->takes_unsigned_weights);
+    if (is_able && name == dot->name) return dot;
+    if (is_able && !found && dot->support() == Support::kPreferred) found = dot;
+  }
   return found;
 }
 

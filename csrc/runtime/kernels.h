@@ -39,11 +39,14 @@ struct Resampling {
   Sampling axes[3];
 };
 
-// Each array is [weight batch, batch, its length, heads, its width], in float32.
+// Each array is [weight batch, batch, its length, heads, its width]. The keys' and the values'
+// gradients are float32.
 struct Attention {
   bool backward;
   Index weight_batch, batch, heads, queries, keys, width, value_width;
   std::vector<ScoreStep> steps;  // One is the softmax, and only masks come after it.
+  Type type = Type::kF32;
+  const DotKernel* dot = nullptr;  // for the products whose factors are both bfloat16
 };
 
 using Planner = Plan (*)(const Convolution&, const Machine&);

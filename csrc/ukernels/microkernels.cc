@@ -4,6 +4,7 @@
 #include "ukernels/fir.h"
 #include "ukernels/gather.h"
 #include "ukernels/guard.h"
+#include "ukernels/igemm.h"
 #include "ukernels/moments.h"
 #include "ukernels/norm.h"
 #include "ukernels/pool.h"
@@ -41,7 +42,7 @@ extern const Microkernels kMicrokernels = {JK_QUOTE(JK_ISA),
                                            Dwconv,
                                            DwconvWgrad,
                                            Igemm<MultiplyAdd>,
-                                           Wgrad,
+                                           Wgrad<MultiplyAdd>,
                                            Pack,
                                            WinogradInput,
                                            WinogradWeights,

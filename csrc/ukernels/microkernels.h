@@ -113,18 +113,6 @@ struct IgemmArgs {
   bool converts = false;
 };
 
-// The packed GEMM for 8-bit integers, on one instruction. Its depth counts lanes.
-struct DotKernel {
-  const char* name;
-  Index kr;  // the integers in a lane
-  bool takes_unsigned_weights;
-  // The rest of a row's last lane holds any integers, and up to a vector past it is written.
-  void (*pack_inputs)(const Input& x, const Rows& rows, float* to, Index pitch);
-  // As Microkernels::pack. The rest of the last lane is zero.
-  void (*pack_weights)(const Input& w, const Rows& rows, float* panels, Index panel_step);
-  void (*igemm)(const IgemmArgs&);
-};
-
 // Rows of memory that a later call needs. Each tile fetches `share` of them. The sizes count bytes.
 struct RowsAhead {
   std::uintptr_t first;
@@ -141,6 +129,36 @@ struct WgradArgs {
   Index rows, columns;
   bool accumulates;
   RowsAhead* ahead = nullptr;
+};
+
+// Rows of floats, each at rows[k] + offset, of which every two become one row of lanes.
+struct PairArgs {
+  const float* const* rows;
+  Index count, offset, width;
+  float* to;
+  Index pitch;
+  bool rounds;  // or else they are bfloat16 numbers already
+};
+
+// What a processor makes of an instruction. It may be no faster there than what it would replace.
+enum class Support { kAbsent, kPresent, kPreferred };
+
+// The packed GEMM for bfloat16 or 8-bit integers, on one instruction. Its depth counts lanes.
+struct DotKernel {
+  const char* name;
+  Index kr;     // the numbers in a lane
+  Type inputs;  // that its lanes hold as they are stored, if any
+  bool takes_unsigned_weights;
+  Support (*support)();
+  // The rest of a row's last lane holds any integers, or a float's zero. Up to a vector past it is
+  // written. For bfloat16, x may have any float type, and is rounded.
+  void (*pack_inputs)(const Input& x, const Rows& rows, float* to, Index pitch);
+  // As Microkernels::pack. The rest of the last lane is zero.
+  void (*pack_weights)(const Input& w, const Rows& rows, float* panels, Index panel_step);
+  void (*igemm)(const IgemmArgs&);
+  // For bfloat16's dw, whose lanes hold two pixels.
+  void (*pair_rows)(const PairArgs&);
+  void (*wgrad)(const WgradArgs&);
 };
 
 // From nine taps to 36 planes, each of them `rows` rows of one panel.
@@ -322,7 +340,7 @@ struct FftKernels {
 
 // One step of attention, from the products of the queries and the keys to the values' weights.
 struct ScoreStep {
-  enum Kind { kScale, kDivisor, kBias, kMask, kSoftmax } kind;
+  enum Kind { kScale, kDivisor, kBias, kMask, kSoftmax, kCast } kind;
   float number;  // the scale, the divisor, or what stands where the mask is false
   // Whether the operand has these axes. It is [weight batch, batch, heads, queries, keys].
   bool has_batch, has_heads, has_queries;

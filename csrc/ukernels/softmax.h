@@ -52,6 +52,8 @@ void ScoreStepOf(const ScoreStep& step, const void* operand, float* row, Index c
       });
     case ScoreStep::kSoftmax:
       return Softmax(row, count);
+    case ScoreStep::kCast:
+      return update([](Vec s, Index, Index) JK_LAMBDA { return RoundedTo(Type::kBF16, s); });
   }
 }
 

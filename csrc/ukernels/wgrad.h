@@ -4,7 +4,7 @@
 // the first-level cache while x streams past, so the multiply-add units bound its speed.
 #pragma once
 
-#include "ukernels/igemm.h"
+#include "ukernels/tile.h"
 
 namespace jk::JK_ISA {
 
@@ -20,10 +20,10 @@ JK_INLINE void PrefetchRows(RowsAhead& next) {
   }
 }
 
-template <int kVectors, int kRows = WgradRows(kVectors)>
+template <class Dot, int kVectors, int kRows = WgradRows(kVectors)>
 __attribute__((noinline)) void WgradBands(const WgradArgs& p, Index row, Index rows, Index bands) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return WgradBands<kVectors, kRows - 1>(p, row, rows, bands);
+    if (rows < kRows) return WgradBands<Dot, kVectors, kRows - 1>(p, row, rows, bands);
   }
   constexpr Index kPitch = kVectors * kLanes, kAhead = kLineBytes / sizeof(float) + kRows;
   for (; bands > 0; --bands, row += kRows) {
@@ -44,8 +44,8 @@ __attribute__((noinline)) void WgradBands(const WgradArgs& p, Index row, Index r
       JK_UNROLL for (int v = 0; v < kVectors; ++v) b[v] = Load(panel + v * kLanes);
       panel += kPitch;
       JK_UNROLL for (int r = 0; r < kRows; ++r) {
-        const Vec from_a = Splat(a[r]);
-        JK_UNROLL for (int v = 0; v < kVectors; ++v) AddProduct(sums[r][v], from_a, b[v]);
+        const Vec from_a = SplatLane(a + r);
+        JK_UNROLL for (int v = 0; v < kVectors; ++v) Dot::Add(sums[r][v], from_a, b[v]);
       }
     };
     const float *const *pixel = p.a, *const *const end = p.a + p.depth;
@@ -63,16 +63,16 @@ __attribute__((noinline)) void WgradBands(const WgradArgs& p, Index row, Index r
 }
 
 // The rows are cut into even bands, so that none is thin.
-template <int kVectors = kPanelVectors>
+template <class Dot, int kVectors = kPanelVectors>
 void Wgrad(const WgradArgs& p) {
   if constexpr (kVectors > 1) {
-    if (p.columns < kVectors * kLanes) return Wgrad<kVectors - 1>(p);
+    if (p.columns < kVectors * kLanes) return Wgrad<Dot, kVectors - 1>(p);
   }
   constexpr std::uint32_t kMost = WgradRows(kVectors);
   const std::uint32_t rows = p.rows, bands = (rows + kMost - 1) / kMost;
   const Index few = rows / bands, taller = rows % bands;
-  if (taller) WgradBands<kVectors>(p, 0, few + 1, taller);
-  WgradBands<kVectors>(p, taller * (few + 1), few, bands - taller);
+  if (taller) WgradBands<Dot, kVectors>(p, 0, few + 1, taller);
+  WgradBands<Dot, kVectors>(p, taller * (few + 1), few, bands - taller);
 }
 
 }  // namespace jk::JK_ISA

@@ -53,6 +53,10 @@ class Kernel(abc.ABC):
         """The width of the panels in which it reads prepared weights, or 0 if it reads none."""
         return 0
 
+    def pairs_weights(self, problem: Problem, configuration: Configuration) -> bool:
+        """Whether those panels hold pairs of bfloat16, and not float32."""
+        return False
+
     def takes_stored_weights(self, problem: Problem, configuration: Configuration) -> bool:
         """Whether it reads them, and writes dw, in whatever unusual form the op has them."""
         return False

@@ -46,8 +46,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> str:
     lines = [
         f"{on_kernels / total:.0%} of the arithmetic runs on kernels, of {total:.3g} operations."
     ]
-    packed = [entry.problem for entry, _ in entries if entry.problem]
-    if size := sum(4 * math.prod(p.shape("panels")) for p in packed if getattr(p.op, "panel", 0)):
+    packed = [e.problem for e, _ in entries if e.problem and getattr(e.problem.op, "panel", 0)]
+    if size := sum((2 if p.op.is_paired else 4) * math.prod(p.shape("panels")) for p in packed):
         lines.append(f"The program holds {cdiv(size, 1024):,} KiB of prepared weights.")
     lines += _section("On kernels", ours, total)
     largest_first = sorted(left.items(), key=lambda row: -row[1][1])

@@ -117,6 +117,42 @@ def test_the_gradient_of_a_bias(shape):
     check(lambda bias, k, v: attend(Q, k, v, lambda s: s + bias), bias, K, V)
 
 
+IN_BFLOAT16 = {
+    **{name: SPELLINGS[name] for name in ("einsum", "by hand", "causal", "bias and mask")},
+    "widened": functools.partial(
+        attend, before=lambda s: s.astype(jnp.float32), after=lambda p: p.astype(jnp.bfloat16)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", IN_BFLOAT16)
+def test_bfloat16_is_as_accurate_as_plain_jax(name):
+    f, args = IN_BFLOAT16[name], [jnp.asarray(a, jnp.bfloat16) for a in ARGS]
+    exact = functools.partial(attend, before=lambda s: s) if name == "widened" else f
+
+    def wide(g):
+        return lambda *a: g(*a).astype(jnp.float32)
+
+    for make in (wide, lambda g: gradient(wide(g))):
+        right = jax.tree.leaves(jax.jit(make(exact))(*(a.astype(jnp.float32) for a in args)))
+        plain = jax.tree.leaves(jax.jit(make(f))(*args))
+        for step in (make(jk.accelerate(f)), jk.accelerate(make(f))):
+            assert "attention" in titles(step, *args)
+            assert not products_left(step, *args)
+            for a, p, r in zip(jax.tree.leaves(jax.jit(step)(*args)), plain, right, strict=True):
+                assert a.dtype == p.dtype
+                assert np.linalg.norm(a - r) <= 1.05 * np.linalg.norm(p - r)
+
+
+def test_a_bias_absorbs_the_scores_as_it_does_in_bfloat16():
+    q, k, v = (jnp.asarray(a, jnp.bfloat16) for a in ARGS)
+    bias = jnp.where(MASK, 0, -1e4).astype(q.dtype)
+    f = jk.accelerate(functools.partial(attend, before=lambda s: s + bias))
+    assert titles(f, q, k, v) == ["attention"]
+    mean = np.float64(v)[1].mean(0)
+    np.testing.assert_allclose(np.float64(jax.jit(f)(q, k, v))[1, 5], mean, rtol=2**-7, atol=1e-6)
+
+
 @jax.custom_jvp
 def straight_through(s):
     return by_hand(s)

@@ -1,12 +1,13 @@
 """The kernel of csrc/attention/, for both passes."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
 
 from jkernels._backends.cpu import words
-from jkernels._backends.cpu.native import LibraryKernel, Request, result_types
+from jkernels._backends.cpu.native import LibraryKernel, Request, result_types, with_bfloat16_dots
 from jkernels._core import Arrays, Configuration
 from jkernels._core.op import Problem
 
@@ -27,7 +28,11 @@ class Attention(LibraryKernel):
     name = "attention"
 
     def unsupported(self, problem: Problem[Any]) -> str | None:
-        return None if problem.dtype == jnp.float32 else "it takes only float32"
+        is_taken = problem.dtype in (jnp.float32, jnp.bfloat16)
+        return None if is_taken else "it takes only float32 and bfloat16"
+
+    def configurations(self, problem: Problem[Any]) -> Iterable[Configuration]:
+        return with_bfloat16_dots(self, problem.dtype == jnp.bfloat16)
 
     def not_preferred(self, problem: Problem[Any]) -> str | None:
         *_, queries, keys = shape = _scores(problem)
@@ -40,7 +45,7 @@ class Attention(LibraryKernel):
     ) -> Request:
         op = _forward(problem)
         described = {"weight_batch": problem.weight_batch, "batch": problem.batch}
-        described |= {"heads": problem.groups}
+        described |= {"heads": problem.groups, "dot": configuration.tile}
         described |= {
             name: getattr(op, name) for name in ("queries", "keys", "width", "value_width")
         }
@@ -51,7 +56,8 @@ class Attention(LibraryKernel):
         if "dy" not in arrays:
             return Request(arrays, result_types(problem), [(self.name, described)])
         types = result_types(problem.replace(results=("dx", "dk", "dv")))
-        types |= {n: (_scores(problem), problem.dtype) for n in problem.results if n not in types}
+        types |= {name: (types[name][0], jnp.float32) for name in ("dk", "dv")}
+        types |= {n: (_scores(problem), jnp.float32) for n in problem.results if n not in types}
         return Request(arrays, types, [(self.name, described)])
 
     def run(self, problem: Problem[Any], configuration: Configuration, arrays: Arrays) -> Arrays:
@@ -65,7 +71,7 @@ class Attention(LibraryKernel):
                 found[name] = found[name].sum(
                     tuple(i for i, has in enumerate(has_axes, 1) if not has)
                 )
-        return {name: found[name] for name in problem.results}
+        return {name: found[name].astype(problem.result_dtype(name)) for name in problem.results}
 
 
 ATTENTION = Attention()

@@ -1,14 +1,15 @@
 """The kernel of csrc/block/: inverted residuals, separable layers and pairs of `Dense` layers."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from jkernels._backends.convolution import Problem as Layer
 from jkernels._backends.cpu import choice
 from jkernels._backends.cpu.convolution import ConvolutionKernel, is_nchw
 from jkernels._backends.cpu.dwconv import NHWC
-from jkernels._backends.cpu.igemm import IGEMM
-from jkernels._backends.cpu.native import LibraryKernel, Request, result_types
+from jkernels._backends.cpu.igemm import IGEMM, is_bfloat16
+from jkernels._backends.cpu.native import LibraryKernel, Request, result_types, with_bfloat16_dots
 from jkernels._core import Arrays, Configuration
 from jkernels._core.op import Problem
 
@@ -68,6 +69,10 @@ class Block(LibraryKernel):
             return "what passes between its layers is no larger than its ends"
         return None
 
+    def configurations(self, problem: Problem[Any]) -> Iterable[Configuration]:
+        products = (layer for layer in problem.op.layers_of(problem) if layer.groups == 1)
+        return with_bfloat16_dots(self, any(map(is_bfloat16, products)))
+
     def request(
         self, problem: Problem[Any], configuration: Configuration, arrays: Arrays
     ) -> Request:
@@ -81,7 +86,10 @@ class Block(LibraryKernel):
             own = _kernel(layer).buffers(layers[index], own)
             operands |= {f"{index}.{name}": array for name, array in own.items()}
         types = {f"{len(layers) - 1}.{name}": own for name, own in result_types(problem).items()}
-        described = [_kernel(layer).layer(layer, {}) for layer in layers]
+        described = [
+            _kernel(layer).layer(layer, {}, configuration.tile if layer.groups == 1 else None)
+            for layer in layers
+        ]
         for _, words in described[:-1] if problem.op.casts else ():
             words["cast_after"] = problem.dtype.name
         return Request(operands, types, described)

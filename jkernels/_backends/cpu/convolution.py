@@ -55,13 +55,16 @@ class ConvolutionKernel(LayerKernel):
 
     def _estimate(self, problem: Problem) -> tuple[cost.Terms, str | None]:
         """The library plans the pass without its epilogue."""
-        op, described = problem.op, self.descriptor(problem) | {"panel": None}
+        op, dot = problem.op, next(iter(self.configurations(problem))).tile
+        described = self.descriptor(problem) | {"panel": None, "dot": dot}
         buffers = dict.fromkeys(("dy", "x") if op.is_backward else ("x", "y"), problem.dtype)
         buffers |= {name: problem.dtype for name in problem.results if name == "dx"}
         weights = "w", *(name for name in problem.results if name == "dw")
         if self.packs and is_prepared(problem) and not op.is_backward:
             weights, described["panel"] = ("panels",), library.load().best.panel
         buffers |= dict.fromkeys(weights, sum_dtype(problem.dtype))
+        if dot and (op.is_backward or op.in_per_group % 2 == 0):
+            buffers[weights[0]] = problem.dtype
         return cost.of_call(words.text([(self.library_name, described)], buffers))
 
     def nanoseconds(self, problem: Problem) -> float:

@@ -1,16 +1,24 @@
 """The kernels of csrc/igemm/, which multiply by packed weights: the indirect GEMM, and Winograd."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jkernels._backends.convolution import Problem
 from jkernels._backends.cpu import cost, library
 from jkernels._backends.cpu.convolution import ConvolutionKernel
+from jkernels._backends.cpu.native import with_bfloat16_dots
 from jkernels._backends.cpu.words import Words
 from jkernels._core import Arrays, Configuration
+
+
+def is_bfloat16(problem: Problem) -> bool:
+    """Whether both factors are. No other type is narrowed."""
+    return bool(problem.dtype == problem.op.weight_dtype == jnp.bfloat16)
 
 
 def _mirrors(problem: Problem) -> bool:
@@ -21,6 +29,12 @@ class Igemm(ConvolutionKernel):
     name = "igemm"
     packs = takes_source = True
     later_steps = ("embedding", *ConvolutionKernel.later_steps)
+
+    def configurations(self, problem: Problem) -> Iterable[Configuration]:
+        return with_bfloat16_dots(self, is_bfloat16(problem))
+
+    def pairs_weights(self, problem: Problem, configuration: Configuration) -> bool:
+        return bool(configuration.tile) and self.view(problem).op.in_per_group % 2 == 0
 
     def panel(self, problem: Problem, configuration: Configuration) -> int:
         is_one_matrix = problem.groups == problem.weight_batch == 1
@@ -51,6 +65,10 @@ class Igemm(ConvolutionKernel):
 
 class Winograd(Igemm):
     name = "winograd"
+
+    def configurations(self, problem: Problem) -> Iterable[Configuration]:
+        """Its transformed operands need all of float32's digits."""
+        return with_bfloat16_dots(self, is_bfloat16=False)
 
     def rounds_too_much(self, problem: Problem) -> bool:
         """A causal layer's outputs must not feel later inputs, even in rounding."""

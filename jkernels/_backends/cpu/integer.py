@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from jkernels._backends.cpu import library, words
-from jkernels._backends.cpu.native import LayerKernel, Request
+from jkernels._backends.cpu.native import LayerKernel
 from jkernels._backends.cpu.words import Words
-from jkernels._core import Arrays, Configuration
+from jkernels._core import Configuration
 from jkernels._core.op import Problem
 
 MAX_EXACT_TERMS = 256  # as in csrc/ffi/integers.cc
@@ -53,17 +53,9 @@ class Igemm(IntegerKernel):
     name = "integer_igemm"
 
     def configurations(self, problem: Problem[Any]) -> Iterable[Configuration]:
-        is_signed = problem.op.weight_dtype.kind == "i"
         for isa, dots in library.load().dots.items():
-            able = (dot for dot in dots if is_signed or dot.takes_unsigned_weights)
+            able = (dot for dot in dots if dot.takes(problem.op.weight_dtype))
             yield from (Configuration(self, isa, dot.name.decode()) for dot in able)
-
-    def request(
-        self, problem: Problem[Any], configuration: Configuration, arrays: Arrays
-    ) -> Request:
-        own = super().request(problem, configuration, arrays)
-        ((name, described),) = own.layers
-        return own._replace(layers=[(name, described | {"dot": configuration.tile})])
 
 
 DEPTHWISE, IGEMM = Depthwise(), Igemm()

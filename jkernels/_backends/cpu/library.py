@@ -20,6 +20,7 @@ _FILE = "jkernels/_backends/cpu/libjkernels.so"
 _HANDLERS = ("jkernels_forward", "jkernels_backward", "jkernels_block")
 # XLA keeps an FFI version for twelve months, in which JAX makes four minor releases.
 _SUPPORTED_MINORS = 4
+_PREFERRED = 2  # of Support in csrc/ukernels/microkernels.h
 
 
 def target(handler: str, is_partitioned: bool = False) -> str:
@@ -42,8 +43,20 @@ class Dot(ctypes.Structure):
     _fields_ = (
         ("name", ctypes.c_char_p),
         ("kr", ctypes.c_int64),
+        ("inputs", ctypes.c_int),
         ("takes_unsigned_weights", ctypes.c_bool),
+        ("support", ctypes.CFUNCTYPE(ctypes.c_int)),
     )
+
+    def takes(self, weights: Any) -> bool:
+        if self.inputs == TYPES.index(jnp.bfloat16):
+            return bool(weights == jnp.bfloat16)
+        return bool(weights == jnp.int8 or (weights == jnp.uint8 and self.takes_unsigned_weights))
+
+    @functools.cached_property
+    def is_preferred(self) -> bool:
+        """To widening, on this processor."""
+        return bool(self.support() == _PREFERRED)
 
 
 class Library(NamedTuple):

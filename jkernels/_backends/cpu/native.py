@@ -1,7 +1,7 @@
 """A kernel of the library, and its custom call."""
 
 import abc
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -88,7 +88,7 @@ class LayerKernel(LibraryKernel):
         return count + later.matching(self.later_steps)
 
     def request(self, problem: Problem, configuration: Configuration, arrays: Arrays) -> Request:
-        name, own = self.layer(problem, arrays)
+        name, own = self.layer(problem, arrays, configuration.tile)
         if "saved" in arrays:
             own["saves_output"] = problem.op.epilogue.nonlinearity.saves_output(problem.dtype)
         return Request(self.buffers(problem, arrays), result_types(problem), [(name, own)])
@@ -105,8 +105,9 @@ class LayerKernel(LibraryKernel):
             return given
         return {n: a.astype(jnp.float32) if a.dtype == jnp.float64 else a for n, a in given.items()}
 
-    def layer(self, problem: Problem, arrays: Arrays) -> tuple[str, Words]:
-        own = self.descriptor(problem) | words.of_epilogue(problem.op.epilogue)
+    def layer(self, problem: Problem, arrays: Arrays, dot: Hashable = None) -> tuple[str, Words]:
+        """`dot` names an entry of csrc/dots/."""
+        own = self.descriptor(problem) | words.of_epilogue(problem.op.epilogue) | {"dot": dot}
         if isinstance(x := arrays.get("x"), Gathered):
             own |= words.of_parts(x.source.parts) | _prefixed(words.of_epilogue(x.source.steps))
         return self.library_name, own
@@ -136,6 +137,15 @@ def _with_affines(epilogue: Epilogue, arrays: Arrays) -> Arrays:
     given |= {"scale": jnp.concatenate(scales), "shift": jnp.concatenate(shifts)}
     divides = [epilogue.operands.get(name or "") == "divisor" for name, _ in pairs]
     return given | {"divides": jnp.array(divides, jnp.float32)} if any(divides) else given
+
+
+def with_bfloat16_dots(kernel: Kernel, is_bfloat16: bool) -> Iterator[Configuration]:
+    """For each instruction set, its dot products that beat widening, widening, and the others."""
+    for isa, dots in library.load().dots.items():
+        able = [dot for dot in dots if is_bfloat16 and dot.takes(jnp.bfloat16)]
+        names: list[str | None] = [dot.name.decode() for dot in able]
+        names.insert(sum(dot.is_preferred for dot in able), None)
+        yield from (Configuration(kernel, isa, name) for name in names)
 
 
 def result_types(problem: Problem) -> dict[str, tuple]:

@@ -45,6 +45,7 @@ class Convolution(Op):
     weights_first: bool = False  # whether w and dw are channels-first, though x and y are not
     x_first: bool = False  # whether x and dx are too, and are transposed round the kernel
     panel: int = 0  # If its weights are constants, prepared in panels: how wide those are.
+    is_paired: bool = False  # whether those hold two inputs' bfloat16 in the place of each float32
 
     @property
     def is_backward(self) -> bool:
@@ -102,7 +103,8 @@ class Convolution(Op):
             return Layout((*self.kernel, self.in_per_group, self.out_per_group), -1, batched=False)
         if name == "panels":
             depth = math.prod(self.kernel) * self.in_per_group
-            sizes = cdiv(self.out_per_group, self.panel), depth, self.panel
+            kr = 1 + self.is_paired
+            sizes = cdiv(self.out_per_group, self.panel), depth // kr, self.panel * kr
             return Layout(sizes, None, batched=False)
         spatial = [a.size if name == "x" else a.out_size for a in self.axes]
         if name == "segment_positions":
@@ -180,12 +182,14 @@ class Convolution(Op):
             return self
         return self.replace(axes=tuple(axes) or (Axis(1, 1),), in_per_group=inputs)
 
-    def packed_weights(self, w: np.ndarray, panel: int) -> np.ndarray:
-        """The "panels" that an op with this `panel` takes in place of an ungrouped w."""
+    def packed_weights(self, w: np.ndarray, panel: int, is_paired: bool = False) -> np.ndarray:
+        """The "panels" that an op with these fields takes in place of an ungrouped w."""
         w = np.moveaxis(w, (0, 1), (-1, -2)) if self.is_w_first else w
-        w = w.astype(np.float32, copy=False).reshape(-1, self.out_per_group)
+        w = w.astype(jnp.bfloat16 if is_paired else np.float32, copy=False)
+        w, kr = w.reshape(-1, self.out_per_group), 1 + is_paired
         w = np.pad(w, [(0, 0), (0, spare)]) if (spare := -self.out_per_group % panel) else w
-        return w.reshape(len(w), -1, panel).swapaxes(0, 1).copy()
+        lanes = w.reshape(len(w) // kr, kr, -1, panel).transpose(2, 0, 3, 1)
+        return lanes.copy().reshape(*lanes.shape[:2], -1)
 
     def around_kernel(self, run: Callable[[Self, Arrays], Arrays], arrays: Arrays) -> Arrays:
         if not self.x_first:
@@ -202,11 +206,12 @@ class Convolution(Op):
             arrays["w"] = jnp.moveaxis(arrays["w"], self._first_axes, (-1, -2))
         if not self.panel:
             return self.replace(weights_first=False), arrays
-        w = arrays.pop("panels").swapaxes(-3, -2)
-        w = w.reshape(*w.shape[:-3], *self.kernel, self.in_per_group, -1)[..., : self.out_per_group]
+        w = arrays.pop("panels")
+        w = jnp.moveaxis(w.reshape(*w.shape[:-1], self.panel, -1), (-3, -1), (-4, -3))
+        w = w.reshape(*w.shape[:-4], *self.kernel, self.in_per_group, -1)[..., : self.out_per_group]
         if self.channels_first:
             w = jnp.moveaxis(w, (-1, -2), self._first_axes)
-        return self.replace(panel=0), arrays | {"w": w.astype(self.weight_dtype)}
+        return self.replace(panel=0, is_paired=False), arrays | {"w": w.astype(self.weight_dtype)}
 
     def as_stored(self, results: Arrays) -> Arrays:
         if self.weights_first and "dw" in results:

@@ -97,12 +97,14 @@ def _packed(graph: Graph, node: Node) -> tuple[Forward, dict[str, Value]] | None
     configuration = target.best(problem).configuration
     if not (panel := configuration.kernel.panel(problem, configuration)):
         return None
-    pack = functools.partial(op.packed_weights, panel=panel)
+    is_paired = configuration.kernel.pairs_weights(problem, configuration)
+    pack = functools.partial(op.packed_weights, panel=panel, is_paired=is_paired)
     if graph.target.has_steady_state:
         panels = _derived(graph, w, pack)
     else:
         panels = constant(constants.shared(pack(constants.array(w))))
-    return op.replace(panel=panel, weights_first=False), operands | {"panels": panels}
+    op = op.replace(panel=panel, is_paired=is_paired, weights_first=False)
+    return op, operands | {"panels": panels}
 
 
 def folded(graph: Graph, row: Value) -> Value:

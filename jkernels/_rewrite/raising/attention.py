@@ -62,6 +62,7 @@ class _Walk:
 
     def __init__(self, graph: Graph, scores: Value) -> None:
         self._graph, self.steps, self.keys = graph, list[_Step](), list[int]()
+        self.has_bfloat16 = scores.aval.dtype == jnp.bfloat16
         self.at = _Labelled(
             scores, tuple(None if n == 1 else i for i, n in enumerate(scores.shape))
         )
@@ -75,8 +76,8 @@ class _Walk:
                 return node if self.keys else None
             if node and softmax.is_move(node):
                 self.at = _Labelled(node.outputs[0], softmax.moved(node, self.at.labels))
-            elif node and (step := self._step(node)):
-                self.steps.append(step)
+            elif node and node.outputs and (steps := self._steps(node)) is not None:
+                self.steps += steps
                 self.at = self.at._replace(value=node.outputs[0])
             elif not self.keys and (found := softmax.of(*self.at, self._readers)):
                 self.steps.append(_Step("softmax"))
@@ -88,6 +89,16 @@ class _Walk:
     def _readers(self, value: Value) -> list[Node]:
         """Less those that lead nowhere, which `grad` leaves beside a maximum."""
         return [node for node in self._graph.readers(value) if not _leads_nowhere(node)]
+
+    def _steps(self, node: Node) -> list[_Step] | None:
+        """A sum is rounded as the user's is, since a large bias that masks may absorb the score."""
+        is_narrow = node.outputs[0].aval.dtype == jnp.bfloat16
+        if node.name == "convert_element_type":
+            self.has_bfloat16 = True
+            return [_Step("cast")] * (is_narrow and not self.keys)
+        if not (step := self._step(node)):
+            return None
+        return [step, _Step("cast")] if is_narrow and step.kind == "bias" else [step]
 
     def _step(self, node: Node) -> _Step | None:
         scores, labels = self.at
@@ -116,7 +127,7 @@ class _Walk:
 def _is_plain(value: Value) -> bool:
     return (
         moves.is_plain_float(value.aval)
-        and value.aval.dtype == jnp.float32
+        and value.aval.dtype in (jnp.float32, jnp.bfloat16)
         and not value.aval.weak_type
     )
 
@@ -134,9 +145,16 @@ def _sides(product: Node) -> list[tuple[Value, list[int], list[int], list[int]]]
 
 def _layer(graph: Graph, first: Node, walk: _Walk, last: Node) -> Layer | str | None:
     arrays = *first.inputs, *last.inputs, *last.outputs
-    precisions = (node.params["precision"] for node in (first, last))
-    if not all(map(_is_plain, arrays)) or not all(isinstance(p, tuple | None) for p in precisions):
+    if not all(map(_is_plain, arrays)) or len({value.aval.dtype for value in arrays}) > 1:
         return None
+    # In bfloat16, the op rounds its weights. In float32 it rounds nothing.
+    is_narrow = arrays[0].aval.dtype == jnp.bfloat16
+    if walk.has_bfloat16 and not is_narrow:
+        return None
+    for precision in (node.params["precision"] for node in (first, last)):
+        is_as_op = is_narrow and precision == lax.DotAlgorithmPreset.BF16_BF16_F32
+        if not is_as_op and not isinstance(precision, tuple | None):
+            return None
     if not (found := _of_first(first, walk.keys)):
         return None
     roles, q, k = found
@@ -253,7 +271,7 @@ def _arranged(a: Array, places: tuple, full: tuple, sizes: tuple, is_inverted: b
     kept = [place for place in places if place is not None]
     a = a.transpose(sorted(range(a.ndim), key=kept.__getitem__))
     a = lax.broadcast_in_dim(a, full, sorted(kept)).reshape(sizes)
-    return ~a if is_inverted else a
+    return ~a if is_inverted else a if a.dtype == bool else a.astype(jnp.float32)
 
 
 def _varying(mask: Value, depth: int = _MAX_MASK_DEPTH) -> set[int]:

@@ -79,6 +79,8 @@ def _spread(forms: dict[Value, _Form], readers: Readers, is_in_rule: bool) -> di
 def _form(node: Node, forms: dict[Value, _Form], is_in_rule: bool) -> _Form | None:
     given = [forms[value] for value in node.inputs if value in forms]
     formula, labels = given[0]
+    if node.name == "convert_element_type":
+        return _converted(node, given[0])
     if node.outputs[0].aval.dtype != node.inputs[0].aval.dtype or node.params.get("accuracy"):
         return None
     if (
@@ -105,6 +107,16 @@ def _form(node: Node, forms: dict[Value, _Form], is_in_rule: bool) -> _Form | No
         if len(given) == 1 and nested.custom_jvp(node.eqn)
         else None
     )
+
+
+def _converted(node: Node, given: _Form) -> _Form | None:
+    """`jnp.sum` adds up bfloat16 in float32."""
+    match node.inputs[0].aval.dtype.name, node.outputs[0].aval.dtype.name, given.formula:
+        case "bfloat16", "float32", formula if formula != "s":
+            return given._replace(formula=("widened", formula))
+        case "float32", "bfloat16", ("reduce_sum", ("widened", terms), over):
+            return given._replace(formula=("reduce_sum", terms, over))
+    return None
 
 
 def _elementwise(name: str, given: list[_Form]) -> _Form | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax.numpy as jnp
 import numpy as np
 
 from jkernels._backends.cpu.attention import ATTENTION
@@ -20,6 +21,7 @@ class Attending(Named):
     steps: tuple = (SCALE, SOFTMAX)
     data: str = "noise"
     step: str = "forward"
+    dtype: str = "float32"
 
     def trial(self, panel):
         random, (batch, heads, queries, keys, width, value_width) = (
@@ -34,7 +36,7 @@ class Attending(Named):
                 return np.float32(0.5 + 2 * np.sin(np.arange(np.prod(shape)) / 7).reshape(shape))
             return random.standard_normal(shape, np.float32)
 
-        arrays = {name: draw(name) for name in "xkv"}
+        arrays = {name: draw(name).astype(jnp.dtype(self.dtype)) for name in "xkv"}
         for index, step in enumerate(self.steps):
             if step.kind in ("bias", "mask"):
                 own = arrays[f"operand{index}"] = draw(f"operand{index}")
@@ -42,7 +44,7 @@ class Attending(Named):
                 mask = arrays[f"operand{index}"] = own > own.mean()
                 mask[..., 0] = True
                 mask[..., 1:2, :] = step.number == -np.inf  # a row with nothing left
-        dy = draw("y")
+        dy = draw("y").astype(jnp.dtype(self.dtype))
         found = self._answers(arrays, dy)
         if self.step == "forward":
             return Trial(ATTENTION, op, arrays, {"y": found["y"]})

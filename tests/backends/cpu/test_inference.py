@@ -13,7 +13,7 @@ from jkernels._core import primitive
 from jkernels._core.definition import DEFINITION
 from jkernels._core.kernel import Configuration
 from jkernels._rewrite.explain import entries
-from tests.backends.cpu import attention, between, inference, integers, sources
+from tests.backends.cpu import attention, between, bfloat16, inference, integers, sources
 from tests.backends.cpu.between import NORMS, POOLS
 from tests.backends.cpu.inference import BLOCKS, IGEMMS, WINOGRADS
 from tests.cases import Case, assert_close, sweep
@@ -54,7 +54,15 @@ def test_integers_on_each_dot_product_and_by_definition(case):
         trial.check(run(trial._replace(kernel=own.kernel), own.isa, tile=own.tile))
 
 
-@pytest.mark.parametrize("case", [IGEMMS[13], BLOCKS[3]], ids=str)
+@pytest.mark.parametrize("case", sweep(bfloat16.ALL, slice(None, None, 3)), ids=str)
+def test_bfloat16_on_each_dot_product_and_widened(case):
+    trial = case.trial(library.load().best.panel)
+    for own in trial.kernel.configurations(trial.problem):
+        if own.tile or own.isa == library.load().best.name.decode():
+            trial.check(run(trial, own.isa, tile=own.tile))
+
+
+@pytest.mark.parametrize("case", [IGEMMS[13], BLOCKS[3], bfloat16.LAYERS[17]], ids=str)
 def test_weights_that_were_prepared_for_another_processor(case):
     trial = case.trial(24)
     trial.check(run(trial, "portable"))

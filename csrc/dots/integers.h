@@ -1,9 +1,10 @@
-// Makes an entry of the table of dot products from its instruction.
+// Makes an entry of the table of dot products from an instruction for integers.
 //
-// A Dot has Add(sum, a, b), as in ukernels/tile.h, and `A` and `B`: the integers that its operands'
-// lanes hold. An x of the other sign is moved by 128 to fit.
+// A Dot has Add(sum, a, b), as in ukernels/tile.h; OnThisProcessor(); and `A` and `B`: the integers
+// that its operands' lanes hold. An x of the other sign is moved by 128 to fit.
 #pragma once
 
+#include "dots/processor.h"
 #include "ukernels/tile.h"
 
 namespace jk::JK_ISA {
@@ -66,7 +67,17 @@ void PackWeights(const Input& w, const Rows& r, float* panels, Index panel_step)
 
 template <class Dot>
 constexpr DotKernel EntryOf(const char* name) {
-  return {name,      kDepthOf<Dot>, sizeof(typename Dot::B) > 1, PackInputs<Dot>, PackWeights<Dot>,
+  using A = typename Dot::A;
+  constexpr Type kInputs = sizeof(A) > 1         ? Type::kOther
+                           : std::is_signed_v<A> ? Type::kS8
+                                                 : Type::kU8;
+  return {name,
+          kDepthOf<Dot>,
+          kInputs,
+          sizeof(typename Dot::B) > 1,
+          Dot::OnThisProcessor,
+          PackInputs<Dot>,
+          PackWeights<Dot>,
           Igemm<Dot>};
 }
 
