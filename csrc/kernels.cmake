@@ -30,8 +30,8 @@ function(add_object name source lanes registers tile)
 endfunction()
 
 # A depthwise tile's accumulators, seven taps and one input must fit the vector registers. DOTS are
-# files of dots/, the fastest first, each with any flag that it needs after a colon. A compiler
-# that is too old for the flag leaves the entry out.
+# files of dots/, the fastest first, each with the flags that it needs after colons. A compiler
+# that is too old for those leaves the entry out.
 set(DOTS_FILE ${CMAKE_CURRENT_BINARY_DIR}/dots.inc)
 file(WRITE ${DOTS_FILE} "")
 target_include_directories(kernels PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
@@ -56,7 +56,7 @@ endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_isa(avx512 16 32 14 FLAGS -mavx512f -mavx512bw -mavx512vl -mfma
-          DOTS dpbf16:-mavx512bf16 vnni:-mavx512vnni)
+          DOTS amx_bf16:-mamx-bf16:-mavx512bf16 dpbf16:-mavx512bf16 amx_int8:-mamx-int8 vnni:-mavx512vnni)
   add_isa(avx2 8 16 8 FLAGS -mavx2 -mfma -mf16c DOTS vnni:-mavxvnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_isa(neon 4 32 14 DOTS bfdot:-march=armv8.2-a+bf16 sdot:-march=armv8.2-a+dotprod)

@@ -177,7 +177,11 @@ Plan PlanBlock(const std::vector<Convolution>& layers, bool finds_sums, const Ma
   auto next = layers.begin();
   if (next->groups == 1) b.expand = Flattened(InLanes(*next++));
   if (next < layers.end() && next->groups > 1) b.depthwise = *next++;
-  if (next < layers.end() && next->groups == 1 && !HasWindow(*next)) b.project = InLanes(*next++);
+  if (next < layers.end() && next->groups == 1 && !HasWindow(*next)) {
+    Convolution project = *next++;
+    if (project.source_per_group % PerLane(project)) project.dot = nullptr;
+    b.project = InLanes(project);
+  }
   const bool is_plain = std::none_of(layers.begin(), layers.end(), [](const Convolution& p) {
     return p.backward || p.channels_first || p.weight_batch > 1 || p.finds_derivative || p.has_gate;
   });

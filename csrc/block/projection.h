@@ -35,7 +35,8 @@ class Projection {
   // Adds some hidden channels.
   void Run(Range pixels, Range channels, const Lookahead& next) {
     const bool is_kept = pixels.first > band_.first, is_only_step = pixels.size() == band_.size();
-    const bool is_last = channels.end == plan_.hidden, is_direct = target_.is_direct();
+    const bool is_last = channels.end == plan_.hidden, is_direct = target_.is_direct(),
+               is_narrow = target_.is_narrow();
     float* const sums = sums_ + (pixels.first - band_.first) * columns_;
     const auto* const residual = static_cast<const float*>(p_.target.residual);
     const Index start = 0;
@@ -49,13 +50,17 @@ class Projection {
       if (is_last && is_direct && residual) {
         args.residual = residual + pixels.first * columns_ + column;
       }
+      if (is_last && is_narrow) {
+        args.narrow = &p_.target, args.narrow_at = pixels.first * columns_ + column,
+        args.narrow_row = columns_;
+      }
       float* const packed = packed_ + (is_only_step || p_.is_prepared ? 0 : column * plan_.slice);
       panels_.Supply(SliceAt(column), {&start, {0, 1}, lanes}, packed, is_kept, args);
       Lookahead lookahead = column + chunk_ < columns_ ? Ahead(channels, column + chunk_) : next;
       args.lookahead = &lookahead;
       (p_.dot ? p_.dot->igemm : uk_.igemm)(args);
     }
-    if (is_last && !is_direct) {
+    if (is_last && !is_direct && !is_narrow) {
       target_.Write(sums, columns_, pixels.first, pixels.size(), 1, {0, plan_.outputs});
     }
   }

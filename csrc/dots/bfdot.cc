@@ -5,7 +5,7 @@
 namespace jk::JK_ISA {
 
 struct Bfdot {
-  static constexpr bool kIsInteger = false;
+  static constexpr Factors kFactors = Factors::kBfloat16;
 
   // Arm's own cores issue it as often as a multiply-add. Other makers' need not.
   static Support OnThisProcessor() {

@@ -69,9 +69,10 @@ inline void PairRows(const PairArgs& p) {
 }
 
 template <class Dot>
-constexpr DotKernel EntryOf(const char* name) {
-  return {name,        2,          Type::kBF16, false,     Dot::OnThisProcessor, PackInputs<Dot>,
-          PackWeights, Igemm<Dot>, PairRows,    Wgrad<Dot>};
+constexpr DotKernel EntryOf(const char* name, void (*igemm)(const IgemmArgs&) = Igemm<Dot>,
+                            void (*wgrad)(const WgradArgs&) = Wgrad<Dot>, Index speed = 1) {
+  return {name,        2,     Type::kBF16, false, Dot::OnThisProcessor, speed, PackInputs<Dot>,
+          PackWeights, igemm, PairRows,    wgrad};
 }
 
 }  // namespace jk::JK_ISA

@@ -12,6 +12,20 @@ namespace jk::JK_ISA {
 template <class Dot>
 constexpr Index kDepthOf = 4 / sizeof(typename Dot::A);
 
+// What any entry's instruction does.
+template <class Dot>
+JK_INLINE void AddInPortableCode(Vec& sum, Vec a, Vec b) {
+  constexpr int kBits = 32 / kDepthOf<Dot>;
+  const auto integer = [](Vec lanes, int shift, bool is_signed) JK_LAMBDA {
+    const Words top = BitCast<Words>(lanes) << shift;
+    return is_signed ? BitCast<Bits>(top) >> (32 - kBits) : BitCast<Bits>(top >> (32 - kBits));
+  };
+  JK_UNROLL for (int shift = 0; shift < 32; shift += kBits) {
+    sum = AddIntegers(sum, BitCast<Vec>(integer(a, shift, std::is_signed_v<typename Dot::A>) *
+                                        integer(b, shift, true)));
+  }
+}
+
 // As many bytes as fill a vector of a.
 template <class Dot>
 JK_INLINE Vec FromBytes(const std::uint8_t* from, bool is_signed) {
@@ -66,7 +80,8 @@ void PackWeights(const Input& w, const Rows& r, float* panels, Index panel_step)
 }
 
 template <class Dot>
-constexpr DotKernel EntryOf(const char* name) {
+constexpr DotKernel EntryOf(const char* name, void (*igemm)(const IgemmArgs&) = Igemm<Dot>,
+                            Index speed = 1) {
   using A = typename Dot::A;
   constexpr Type kInputs = sizeof(A) > 1         ? Type::kOther
                            : std::is_signed_v<A> ? Type::kS8
@@ -76,9 +91,10 @@ constexpr DotKernel EntryOf(const char* name) {
           kInputs,
           sizeof(typename Dot::B) > 1,
           Dot::OnThisProcessor,
+          speed,
           PackInputs<Dot>,
           PackWeights<Dot>,
-          Igemm<Dot>};
+          igemm};
 }
 
 }  // namespace jk::JK_ISA

@@ -6,7 +6,7 @@
 namespace jk::JK_ISA {
 
 struct Pairs {
-  static constexpr bool kIsInteger = true;
+  static constexpr Factors kFactors = Factors::kIntegers;
   using A = std::int16_t;
   using B = std::int16_t;
 
@@ -24,9 +24,7 @@ struct Pairs {
     const int32x4_t low = vmull_s16(vget_low_s16(left), vget_low_s16(right));
     sum = AddIntegers(sum, BitCast<Vec>(vpaddq_s32(low, vmull_high_s16(left, right))));
 #else
-    const auto low = [](Vec pair) { return BitCast<Bits>(BitCast<Words>(pair) << 16) >> 16; };
-    const auto high = [](Vec pair) { return BitCast<Bits>(pair) >> 16; };
-    sum = AddIntegers(sum, BitCast<Vec>(low(a) * low(b) + high(a) * high(b)));
+    AddInPortableCode<Pairs>(sum, a, b);
 #endif
   }
 };

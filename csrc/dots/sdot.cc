@@ -4,7 +4,7 @@
 namespace jk::JK_ISA {
 
 struct Sdot {
-  static constexpr bool kIsInteger = true;
+  static constexpr Factors kFactors = Factors::kIntegers;
   using A = std::int8_t;
   using B = std::int8_t;
 

@@ -4,7 +4,7 @@
 namespace jk::JK_ISA {
 
 struct Vnni {
-  static constexpr bool kIsInteger = true;
+  static constexpr Factors kFactors = Factors::kIntegers;
   using A = std::uint8_t;
   using B = std::int8_t;
 
@@ -25,10 +25,7 @@ struct Vnni {
 #elif defined(JK_AVX2)
     asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(own) : "x"(a), "x"(b));
 #else  // for the sanitizer, on any processor
-    for (int shift = 0; shift < 32; shift += 8) {
-      const Bits weight = BitCast<Bits>(BitCast<Words>(b) << (24 - shift)) >> 24;
-      own = AddIntegers(own, BitCast<Vec>((BitCast<Bits>(a) >> shift & 255) * weight));
-    }
+    AddInPortableCode<Vnni>(own, a, b);
 #endif
     sum = own;
   }

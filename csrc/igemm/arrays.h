@@ -114,8 +114,18 @@ class Target {
 
   bool is_direct() const {
     const Output& o = p_.target;
-    return o.type == Type::kF32 && o.activation.does_nothing && !o.derivative && !o.embedding &&
-           !view_.is_planar() && p_.target_per_group % uk_.lanes == 0;
+    return o.type == Type::kF32 && o.activation.does_nothing && IsWrittenInVectors();
+  }
+
+  // Whether a dot product can store its results itself, as IgemmArgs::narrow.
+  bool is_narrow() const {
+    const Output& o = p_.target;
+    const bool has_type =
+        p_.dot && Bytes(o.type) == (HasIntegers(p_) ? 1 : 2) && o.type != Type::kF16;
+    const Type cast = o.activation.cast_before;
+    const bool has_other_step =
+        o.activation.index || (cast != Type::kF32 && !(cast == o.type && o.residual));
+    return has_type && !has_other_step && IsWrittenInVectors();
   }
 
   // The clamp that is left to the microkernel.
@@ -134,6 +144,12 @@ class Target {
   }
 
  private:
+  bool IsWrittenInVectors() const {
+    const Output& o = p_.target;
+    return !o.derivative && !o.embedding && !view_.is_planar() &&
+           p_.target_per_group % uk_.lanes == 0;
+  }
+
   void AddEmbedding(float* sums, Index pitch, Range pixels, Range channels) {
     const Index each = p_.image_pixels;
     for (Index image = pixels.first / each; image * each < pixels.end; ++image) {

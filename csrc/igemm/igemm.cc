@@ -69,7 +69,7 @@ struct IgemmPlan : Operator {
     // A tile skips a tap if all its rows read padding, which holds for about half of those that do.
     const double real = Images(p) * SourceChannels(p) * RealPairs(p.axes[0]) *
                         RealPairs(p.axes[1]) * RealPairs(p.axes[2]);
-    depth = std::sqrt(depth * real);
+    depth = std::sqrt(depth * real) / (p.dot ? p.dot->speed : 1);
     c.products = depth * vectors, c.loads = depth * (vectors * uk.lanes % uk.panel > 0);
     c.moves += 1.5 * targets * vectors;
     if (p.channels_first && phases.size() > 1) {

@@ -49,8 +49,14 @@ class Product {
   void Run(const Slice& slice, const Lookahead& next, float* into = nullptr, Index pitch = 0) {
     const Index rows = block_.size(), columns = RoundUp(slice.columns.size(), uk_.lanes);
     const Index width = RoundUp(columns, uk_.panel), all = TargetChannels(p_);
-    const bool is_direct = into ? p_.target.activation.does_nothing
-                                : target_.is_direct() && Volume(Phase::Counts(p_)) == 1;
+    const Activation& activation = p_.target.activation;
+    const bool rounds = into && p_.dot && !activation.index &&
+                        activation.cast_before == Type::kF32 &&
+                        activation.cast_after == Type::kBF16;
+    const bool has_one_phase = Volume(Phase::Counts(p_)) == 1;
+    const bool is_direct =
+        into ? activation.does_nothing || rounds : target_.is_direct() && has_one_phase;
+    const bool is_narrow = !into && target_.is_narrow() && has_one_phase;
     const std::vector<Chunk>& chunks = phase_->chunks;
     const bool keeps = phase_->depth * width <= KeptFloats(), is_kept = keeps && kept_ == slice;
     float* packed =
@@ -58,7 +64,8 @@ class Product {
     kept_ = keeps ? std::optional(slice) : std::nullopt;
 
     // Other results are finished a few bands at a time, while those are in cache.
-    const Index parts = is_direct ? 1 : CeilDiv(rows, max<Index>(4096 / columns / 6, 1) * 6);
+    const Index parts =
+        is_direct || is_narrow ? 1 : CeilDiv(rows, max<Index>(4096 / columns / 12, 1) * 12);
     const Index held = into || chunks.size() > 1 ? rows : CeilDiv(rows, parts);
     const Index at = (first_image_ * TargetPixels(p_) + block_.first) * all + slice.channel(p_);
     float* const c = into        ? into
@@ -88,6 +95,8 @@ class Product {
         args.clamp = is_direct                     ? p_.target.clamp
                      : target_.is_direct() || into ? Clamp()
                                                    : target_.clamp();
+        args.rounds = rounds;
+        if (is_narrow) args.narrow = &p_.target, args.narrow_at = at, args.narrow_row = all;
         if (is_direct && p_.target.residual) {
           args.residual = static_cast<const float*>(p_.target.residual) + at;
         }
@@ -97,7 +106,7 @@ class Product {
         args.a = table_ + chunk.segments.first * rows + own.first, args.rows = own.size();
         args.c = held == rows ? c + own.first * c_row : c;
         (p_.dot ? p_.dot->igemm : uk_.igemm)(args);
-        if (!is_last || is_direct) continue;
+        if (!is_last || is_direct || is_narrow) continue;
         if (into) {
           uk_.write(args.c, c_row, {args.c, Type::kF32, p_.target.clamp, p_.target.activation},
                     {0, own.size(), columns, c_row});

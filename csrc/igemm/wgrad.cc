@@ -62,9 +62,10 @@ struct WgradPlan : Operator {
     const double pixels = double(p.weight_batch) * p.groups * phase.grid.count();
     const Index vectors = CeilDiv(outputs, uk.lanes), inputs = forward.source_per_group;
     const double stored = double(p.weight_batch) * p.groups * phase.depth * vectors;
+    const Index gain = p.dot ? p.dot->kr * p.dot->speed : 1;
     Cost c = ArrayCost(p, uk.lanes);
-    c.products = pixels * phase.starts.size() * RoundUp(depth, kTileRows) * vectors / PerLane(p);
-    c.loads = pixels * phase.depth * (vectors * uk.lanes % uk.panel > 0) / PerLane(p);
+    c.products = pixels * phase.starts.size() * RoundUp(depth, kTileRows) * vectors / gain;
+    c.loads = pixels * phase.depth * (vectors * uk.lanes % uk.panel > 0) / gain;
     if (p.dot)
       c.moves +=
           pixels / 2 * (phase.starts.size() * CeilDiv(depth, uk.lanes) * columns.parts + vectors);

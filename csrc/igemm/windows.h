@@ -134,7 +134,12 @@ class Windows {
             is_real ? source_.RowAt(first_image + r.image, z, y, channel) : PixelRow{};
         const float **to = table + s * block.size() + r.offset, **const end = to + r.x.size();
         for (Index x = r.x.first * stride + phase.sources[s][2]; to < end; ++to, x += stride) {
-          for (; x >= 0 && x <= last && to < end; x += stride) *to++ = row[x];
+          if (x >= 0 && x <= last) {
+            const Index count =
+                min<Index>(end - to, (stride == 1 ? last - x : (last - x) / stride) + 1);
+            row.List(x, stride, count, to);
+            to += count, x += count * stride;
+          }
           if (to == end) break;
           if (const Range real = Range{x, x + phase.merged}.Within({0, a.source});
               is_real && real.size()) {

@@ -63,10 +63,11 @@ inline Index StoredInputs(const Convolution& p) {
 }
 inline Index PerLane(const Convolution& p) { return p.dot ? p.dot->kr : 1; }
 
-// The packed GEMM counts the source's channels in lanes. Floats that do not fill them are widened.
+// The packed GEMM counts the source's channels in lanes. Only plain weights are padded to fill
+// those, so the others' floats are then widened.
 inline Convolution InLanes(Convolution p) {
   p.stored_per_group = StoredInputs(p);
-  if (!HasIntegers(p) && p.stored_per_group % PerLane(p)) p.dot = nullptr;
+  if ((p.planar_weights || p.mirrors_weights) && p.stored_per_group % PerLane(p)) p.dot = nullptr;
   p.source_per_group = CeilDiv(p.stored_per_group, PerLane(p));
   return p;
 }
@@ -167,7 +168,7 @@ inline int Passes(const Convolution& p) { return p.finds_target + p.finds_dw; }
 inline Cost ArrayCost(const Convolution& p, Index lanes) {
   Cost c;
   c.loops = 1, c.bytes = FloatsMoved(p) * max<Index>(Bytes(p.source_type), 4);
-  c.moves = (Bytes(p.source_type) == 2) * FloatsMoved(p) / lanes;
+  c.moves = (Bytes(p.source_type) == 2 && !p.dot) * 2 * FloatsMoved(p) / lanes;
   return c;
 }
 

@@ -38,6 +38,17 @@ struct PixelRow {
   const Index* offsets = nullptr;
 
   const float* operator[](Index x) const { return first + (offsets ? offsets[x] : x * step); }
+
+  void List(Index x, Index stride, Index count, const float** to) const {
+    Index i = 0;
+    if (!offsets) {
+      typedef std::uintptr_t Pair __attribute__((vector_size(2 * sizeof(void*))));
+      const std::uintptr_t bytes = stride * step * sizeof(float);
+      Pair pair = Pair{0, bytes} + reinterpret_cast<std::uintptr_t>((*this)[x]);
+      for (; i + 2 <= count; i += 2, pair += 2 * bytes) std::memcpy(to + i, &pair, sizeof pair);
+    }
+    for (; i < count; ++i) to[i] = (*this)[x + i * stride];
+  }
 };
 
 // The same with the arrays of one run.

@@ -7,7 +7,7 @@
 namespace jk::JK_ISA {
 
 struct MultiplyAdd {
-  static constexpr bool kIsInteger = false;
+  static constexpr Factors kFactors = Factors::kFloats;
   static JK_INLINE void Add(Vec& sum, Vec a, Vec b) { AddProduct(sum, a, b); }
 };
 

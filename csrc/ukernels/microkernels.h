@@ -111,6 +111,11 @@ struct IgemmArgs {
   // integers, unless it `converts` them.
   const float* offsets = nullptr;
   bool converts = false;
+  // A dot product may store its results in the type of its inputs, and not in c. It then takes the
+  // residual, the clamp and the rounding from this array, which has no activation.
+  const Output* narrow = nullptr;
+  Index narrow_at = 0, narrow_row = 0;
+  bool rounds = false;  // c to bfloat16, after the clamp
 };
 
 // Rows of memory that a later call needs. Each tile fetches `share` of them. The sizes count bytes.
@@ -150,6 +155,7 @@ struct DotKernel {
   Type inputs;  // that its lanes hold as they are stored, if any
   bool takes_unsigned_weights;
   Support (*support)();
+  Index speed;  // the lanes that it multiplies, in the time of one of float32's
   // The rest of a row's last lane holds any integers, or a float's zero. Up to a vector past it is
   // written. For bfloat16, x may have any float type, and is rounded.
   void (*pack_inputs)(const Input& x, const Rows& rows, float* to, Index pitch);

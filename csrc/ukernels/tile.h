@@ -3,23 +3,17 @@
 // Each step loads a row of the panel and broadcasts a column of a. A tile's rows of a stay in the
 // first-level cache while the panels stream past, so the multiply-add units bound its speed.
 //
-// A lane holds four bytes of the depth: one float, or several integers. So the types differ only in
-// their Dot, whose Add(sum, a, b) takes each as the bits of a Vec.
+// A lane holds four bytes of the depth: one float, two bfloat16 or several integers. So the types
+// differ only in their Dot, whose Add(sum, a, b) takes each as the bits of a Vec.
 #pragma once
 
-#include "ukernels/steps.h"
-#include "ukernels/storage.h"
+#include "ukernels/finish.h"
 
 namespace jk::JK_ISA {
 
 // No arithmetic touches the bits.
 JK_INLINE Vec SplatLane(const float* from) {
   return BitCast<Vec>(*reinterpret_cast<const std::int32_t*>(from) - Bits{});
-}
-
-// They wrap round, as XLA's do.
-JK_INLINE Vec AddIntegers(Vec a, Vec b) {
-  return BitCast<Vec>(BitCast<Words>(a) + BitCast<Words>(b));
 }
 
 constexpr int kPanelVectors = JK_REGISTERS / 8;
@@ -36,14 +30,6 @@ template <class Dot, int kRows, int kVectors>
 JK_INLINE void IgemmTile(const IgemmArgs& p, Index row, Index column, const float* panel,
                          Index at) {
   Vec sums[kRows][kVectors] = {};
-  const auto for_each_sum = [&](auto* array, auto use) JK_LAMBDA {
-    array += at;
-    JK_UNROLL for (int r = 0; r < kRows; ++r, array += p.c_row) {
-      Opaque(array);
-      JK_UNROLL for (int v = 0; v < kVectors; ++v) use(array + v * kLanes, sums[r][v]);
-    }
-  };
-
   // Four steps fetch one row of a panel that comes later.
   constexpr Index kRowBytes = kPanel * sizeof(float);
   std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(panel);
@@ -82,42 +68,7 @@ JK_INLINE void IgemmTile(const IgemmArgs& p, Index row, Index column, const floa
     for (; k < 0; ++k) Opaque(k), step(k);
   }
 
-  // Each chunk is summed from zero, or the rounding error would grow with the whole depth.
-  if (p.accumulates) {
-    for_each_sum(p.c, [](const float* c, Vec& sum) JK_LAMBDA {
-      sum = Dot::kIsInteger ? AddIntegers(sum, Load(c)) : sum + Load(c);
-    });
-  }
-  if constexpr (Dot::kIsInteger) {
-    JK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Words offset =
-          p.offsets ? BitCast<Words>(Load(p.offsets + column + v * kLanes)) : Words{};
-      JK_UNROLL for (int r = 0; r < kRows; ++r) sums[r][v] =
-          BitCast<Vec>(BitCast<Words>(sums[r][v]) - offset);
-    }
-    if (!p.converts) return for_each_sum(p.c, [](float* to, Vec sum) JK_LAMBDA { Store(to, sum); });
-    JK_UNROLL for (int r = 0; r < kRows; ++r) {
-      JK_UNROLL for (Vec& sum : sums[r]) sum = __builtin_convertvector(BitCast<Bits>(sum), Vec);
-    }
-  }
-  ApplySteps(p.steps, [&](auto use) JK_LAMBDA {
-    JK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const auto load = [&](const float* row) JK_LAMBDA { return Load(row + column + v * kLanes); };
-      JK_UNROLL for (int r = 0; r < kRows; ++r) use(sums[r][v], load);
-    }
-  });
-  if (p.residual) {
-    for_each_sum(p.residual, [](const float* from, Vec& sum) JK_LAMBDA { sum += Load(from); });
-  }
-  const auto bound = [&](float limit, auto apply) JK_LAMBDA {
-    if (limit != limit) return;
-    JK_UNROLL for (int r = 0; r < kRows; ++r) {
-      JK_UNROLL for (Vec& sum : sums[r]) sum = apply(sum, Splat(limit));
-    }
-  };
-  bound(p.clamp.low, [](Vec sum, Vec low) JK_LAMBDA { return AtLeast(sum, low); });
-  bound(p.clamp.high, [](Vec sum, Vec high) JK_LAMBDA { return AtMost(sum, high); });
-  for_each_sum(p.c, [](float* to, Vec sum) JK_LAMBDA { Store(to, sum); });
+  Finish<Dot>(p, row, column, at, sums);
 }
 
 // The last panel of a band, if it is not whole.
@@ -148,13 +99,26 @@ __attribute__((noinline)) void IgemmBands(const IgemmArgs& p, Index row, Index r
   }
 }
 
+// With one vector of columns, six rows have too few sums to keep the units busy. Returns how many
+// rows it took.
+template <class Dot>
+__attribute__((noinline)) Index TallBands(const IgemmArgs& p) {
+  constexpr Index kRows = 2 * kTileRows;
+  Index row = 0;
+  for (; row + kRows <= p.rows; row += kRows)
+    IgemmTile<Dot, kRows, 1>(p, row, 0, p.b, row * p.c_row);
+  return row;
+}
+
 // The rows are cut into even bands, so that none is thin.
 template <class Dot>
 void Igemm(const IgemmArgs& p) {
-  const std::uint32_t rows = p.rows, bands = (rows + kTileRows - 1) / kTileRows;
+  const Index first = kIsTuned && p.columns == kLanes ? TallBands<Dot>(p) : 0;
+  if (first == p.rows) return;
+  const std::uint32_t rows = p.rows - first, bands = (rows + kTileRows - 1) / kTileRows;
   const Index few = rows / bands, taller = rows % bands;
-  if (taller) IgemmBands<Dot>(p, 0, few + 1, taller);
-  IgemmBands<Dot>(p, taller * (few + 1), few, bands - taller);
+  if (taller) IgemmBands<Dot>(p, first, few + 1, taller);
+  IgemmBands<Dot>(p, first + taller * (few + 1), few, bands - taller);
 }
 
 }  // namespace jk::JK_ISA

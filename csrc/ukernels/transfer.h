@@ -1,6 +1,7 @@
 // Moves rows between arrays and scratch, converting types and applying the epilogue.
 #pragma once
 
+#include "ukernels/quantiser.h"
 #include "ukernels/rows.h"
 #include "ukernels/steps.h"
 
@@ -89,12 +90,14 @@ void WriteAs(const float* from, Index pitch, const Output& out, const Rows& r) {
       StoreAs<kType>(values, at, Function::At(Load(from + own), alpha).value, n);
     });
   }
-  // So is that between the layers of a block in bfloat16.
-  const bool only_rounds = cast_before == Type::kF32 && cast_after == Type::kBF16;
-  if (kIsTuned && kType == Type::kF32 && only_rounds && !(residual || derivatives)) {
+  // So is a result in bfloat16, or one that is rounded to that between the layers of a block.
+  const bool is_narrow = kType == Type::kBF16 || (kType == Type::kF32 && cast_after == Type::kBF16);
+  if (kIsTuned && is_narrow && cast_before != Type::kF16 && !(residual || derivatives)) {
     return ForEachVector(r, pitch, [&](Index at, Index own, Index n) JK_LAMBDA {
-      const Vec y = AtMost(AtLeast(Function::At(Load(from + own), alpha).value, low), high);
-      StoreAs<kType>(values, at, RoundedTo(Type::kBF16, y), n);
+      Vec z = Load(from + own);
+      if (cast_before == Type::kBF16) z = RoundedTo(Type::kBF16, z);
+      z = AtMost(AtLeast(Function::At(z, alpha).value, low), high);
+      StoreAs<kType>(values, at, kType == Type::kF32 ? RoundedTo(Type::kBF16, z) : z, n);
     });
   }
   ForEachVector(r, pitch, [&](Index at, Index own, Index n) JK_LAMBDA {
@@ -115,10 +118,8 @@ JK_INLINE auto FindWriter(int activation, List<Functions...>) {
   return kWriters[activation];
 }
 
-// As in XLA, a NaN becomes 0.
 template <class Function>
 void Quantise(const float* from, Index pitch, const Output& out, const Rows& r) {
-  constexpr float kShift = 0x1.8p23f;  // The sum with it has the nearest integer in its last bits.
   const Vec low = Splat(out.clamp.low), high = Splat(out.clamp.high);
   const Quantiser q = out.quantiser;
   const float alpha = out.activation.alpha;
@@ -128,9 +129,7 @@ void Quantise(const float* from, Index pitch, const Output& out, const Rows& r) 
     Vec z = Load(from + own);
     if (residual) z += LoadAs<Type::kF32>(residual, at, n);
     z = AtMost(AtLeast(Function::At(z, alpha).value, low), high);
-    z = (q.divides ? z / q.scale : z * q.scale) + q.zero_point;
-    const Vec level = AtMost(AtLeast(z, Splat(q.low)), Splat(q.high)) + kShift;
-    StoreBytes(to + at, BitCast<Bits>(level) & (z == z), n);
+    StoreBytes(to + at, Quantised(q, z), n);
   });
 }
 

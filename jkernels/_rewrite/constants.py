@@ -96,7 +96,7 @@ def number(value: Value) -> float | None:
 
 def shared(array: np.ndarray) -> jax.Array:
     """One copy for all the programs that hold these elements. It goes with the last of them."""
-    key = array.shape, array.dtype, hashlib.sha256(array.data).digest()
+    key = array.shape, array.dtype, hashlib.sha256(array.view(np.uint8).data).digest()
     if (found := _SHARED.get(key)) is None:
         with (
             jax.ensure_compile_time_eval(),

@@ -61,7 +61,7 @@ SPELLINGS = {
     "products": (lambda x: einsum("nhwc,ncd->nhwd", x, np.stack([MATRIX, ~MATRIX])), "int32"),
     "zero point": (functools.partial(centred, conv), "int32"),
     "zero point of a product": (
-        functools.partial(centred, lambda x: einsum("...c,cd", x, MATRIX)),
+        lambda x: centred(functools.partial(einsum, "cd,...c->...d", jnp.asarray(MATRIX)), x),
         "int32",
     ),
     "steps": (

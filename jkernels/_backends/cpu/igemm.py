@@ -40,6 +40,9 @@ class Igemm(ConvolutionKernel):
         is_one_matrix = problem.groups == problem.weight_batch == 1
         if problem.op.channels_first and self.view(problem).op.kernel != problem.op.kernel:
             return 0  # Its view has the weights in another order.
+        is_odd = configuration.tile and not self.pairs_weights(problem, configuration)
+        if is_odd and problem.op.in_per_group == 3 and not problem.op.is_w_first:
+            return 0  # The kernel pads the few weights of an image's colours into pairs.
         return library.load().isas[configuration.isa or ""].panel if is_one_matrix else 0
 
     def takes_stored_weights(self, problem: Problem, configuration: Configuration) -> bool:

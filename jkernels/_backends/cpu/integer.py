@@ -53,8 +53,8 @@ class Igemm(IntegerKernel):
     name = "integer_igemm"
 
     def configurations(self, problem: Problem[Any]) -> Iterable[Configuration]:
-        for isa, dots in library.load().dots.items():
-            able = (dot for dot in dots if dot.takes(problem.op.weight_dtype))
+        for isa in library.load().isas:
+            able = (dot for dot in library.dots(isa) if dot.takes(problem.op.weight_dtype))
             yield from (Configuration(self, isa, dot.name.decode()) for dot in able)
 
 

@@ -63,7 +63,6 @@ class Library(NamedTuple):
     """The instruction sets that can run here, the fastest first; or why there are none."""
 
     isas: Mapping[str, Isa] = {}
-    dots: Mapping[str, list[Dot]] = {}  # of each, the fastest first
     missing: str | None = None
 
     @property
@@ -115,11 +114,13 @@ def load() -> Library:
         for own in (target(name), target(name, is_partitioned=True)):
             jax.ffi.register_ffi_target(own, handler, platform="cpu")
         jax.ffi.register_ffi_target_as_batch_partitionable(target(name, is_partitioned=True))
-    isas = {isa.name.decode(): isa for isa in _listed(library.jkernels_isa, Isa)}
-    dots = {
-        name: _listed(library.jkernels_dot, Dot, ctypes.byref(isa)) for name, isa in isas.items()
-    }
-    return Library(isas, dots)
+    return Library({isa.name.decode(): isa for isa in _listed(library.jkernels_isa, Isa)})
+
+
+@functools.cache
+def dots(isa: str) -> list[Dot]:
+    """The fastest first. This asks the system for AMX, so it waits until a narrow type is met."""
+    return _listed(opened().jkernels_dot, Dot, ctypes.byref(load().isas[isa]))
 
 
 def _listed(find: Any, kind: Any, *args: Any) -> list[Any]:

@@ -141,8 +141,8 @@ def _with_affines(epilogue: Epilogue, arrays: Arrays) -> Arrays:
 
 def with_bfloat16_dots(kernel: Kernel, is_bfloat16: bool) -> Iterator[Configuration]:
     """For each instruction set, its dot products that beat widening, widening, and the others."""
-    for isa, dots in library.load().dots.items():
-        able = [dot for dot in dots if is_bfloat16 and dot.takes(jnp.bfloat16)]
+    for isa in library.load().isas:
+        able = [dot for dot in library.dots(isa) if dot.takes(jnp.bfloat16)] if is_bfloat16 else []
         names: list[str | None] = [dot.name.decode() for dot in able]
         names.insert(sum(dot.is_preferred for dot in able), None)
         yield from (Configuration(kernel, isa, name) for name in names)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import io
-import itertools
 import os
 import platform
 import shutil
@@ -16,12 +15,13 @@ import numpy as np
 import pytest
 
 from jkernels._backends.cpu import library
+from jkernels._backends.cpu.attention import ATTENTION
 from jkernels._backends.cpu.fir import FFT
 from jkernels._backends.cpu.igemm import WINOGRAD
 from jkernels._core import source
 from jkernels._core.kernel import Configuration
 from jkernels._ops.conv.passes import Backward
-from tests.backends.cpu import attention, between, inference, integers, sources
+from tests.backends.cpu import attention, between, bfloat16, inference, integers, sources
 from tests.backends.cpu.cases import EDGES, FILTERS, LARGE, PACKED, kernels_for, random_layers
 from tests.backends.cpu.guards import FFT_TRIALS, WINOGRAD_TRIALS
 from tests.cases import GENERAL, SHARED, assert_close, assert_matches_reference
@@ -141,6 +141,15 @@ def check_calls(driver, isas, calls, other_threads):
     assert not any(output.read() for output in outputs)
 
 
+def check_trial(trial, results, output):
+    found = decode(output, results)
+    if "dw" in found:
+        found["dw"] = trial.kernel.backward_weights(trial.problem, found["dw"], True)
+    if trial.kernel is ATTENTION:
+        found = trial.kernel.with_summed_biases(trial.problem, found)
+    trial.check(found)
+
+
 def check_inference(driver, isas, cases, other_threads=()):
     """Prepared weights depend on the width of the panels."""
     for panel in {library.load().isas[isa].panel for isa in isas}:
@@ -155,31 +164,27 @@ def check_inference(driver, isas, cases, other_threads=()):
             output = io.BytesIO(output)
             for case, trial, (_, results) in zip(cases, trials, calls, strict=True):
                 try:
-                    found = decode(output, results)
-                    if "dw" in found:
-                        found["dw"] = trial.kernel.backward_weights(
-                            trial.problem, found["dw"], True
-                        )
-                    if isinstance(case, attention.Attending):
-                        found = trial.kernel.with_summed_biases(trial.problem, found)
-                    trial.check(found)
+                    check_trial(trial, results, output)
                 except AssertionError as error:
                     error.add_note(f"{isa}: {case!r}")
                     raise
 
 
-def check_integers(driver, isas, other_threads=()):
+def check_dots(driver, isas, every=1, other_threads=()):
+    """Each entry of the table, on so many of the cases of its type."""
     for isa in isas:
-        dots = [dot.name.decode() for dot in library.load().dots[isa]]
         calls = []
-        for case, dot in itertools.product(integers.ALL, dots):
-            trial = case.trial(0)
-            given, results = encode(trial.problem, trial.kernel, trial.arrays, isa, dot)
-            check = functools.partial(
-                lambda t, r, output: t.check(decode(output, r)), trial, results
-            )
-            calls.append(((dot, case), trial.kernel, given, check))
+        for dot in (dot.name.decode() for dot in library.dots(isa)):
+            for case in (bfloat16.ALL if "bf" in dot else integers.ALL)[::every]:
+                trial = case.trial(library.load().isas[isa].panel)
+                given, results = encode(trial.problem, trial.kernel, trial.arrays, isa, dot)
+                check = functools.partial(check_trial, trial, results)
+                calls.append(((dot, case), trial.kernel, given, check))
         check_calls(driver, [isa], calls, other_threads)
+
+
+def names_of_dots(isa):
+    return " ".join(dot.name.decode() for dot in library.dots(isa))
 
 
 def use_isas_of(driver, monkeypatch):
@@ -187,7 +192,8 @@ def use_isas_of(driver, monkeypatch):
     rows = [*map(bytes.split, run(driver).splitlines())]
     isas = {name.decode(): library.Isa(name, 8, panel=int(panel)) for name, panel, *_ in rows}
     dots = {name.decode(): [*map(library.Dot, own)] for name, _, *own in rows}
-    monkeypatch.setattr(library, "load", lambda: library.Library(isas, dots))
+    monkeypatch.setattr(library, "load", lambda: library.Library(isas))
+    monkeypatch.setattr(library, "dots", dots.get)
     return [*isas]
 
 
@@ -206,7 +212,9 @@ def test_under_address_sanitizer(tmp_path, monkeypatch):
     check_isas([driver], names[:1], LARGE, other_threads=["1", "16"])
     check_guards([driver], ["wide"], 7, other_threads=["1", "16"])
     check_inference([driver], names, TRIALS, other_threads=("1", "16"))
-    check_integers([driver], names)
+    assert names_of_dots("wide") == "dpbf16 vnni pairs amx_bf16 amx_int8"
+    check_dots([driver], ["wide"], other_threads=["1"])
+    check_dots([driver], [name for name in names if name != "wide"])
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="an Arm processor runs NEON itself")
@@ -226,18 +234,18 @@ def test_neon_under_qemu(tmp_path, require, monkeypatch):
         check_isas([qemu, driver], ["neon"], FILTERS[1::3])
     check_guards([qemu, driver], ["neon"], 31)
     check_inference([qemu, driver], ["neon"], TRIALS[::5])
-    assert [dot.name for dot in library.load().dots["neon"]] == [b"sdot", b"pairs"]
-    check_integers([qemu, driver], ["neon"])
+    assert set(names_of_dots("neon").split()) == {"bfdot", "sdot", "pairs"}
+    check_dots([qemu, driver], ["neon"], 3)
 
 
 @pytest.mark.bochs
-def test_avx512_under_bochs(tmp_path, monkeypatch):
+def test_avx512_and_amx_under_bochs(tmp_path, monkeypatch):
     driver = [
         Path(__file__).parent / "native/under-bochs",
         build(tmp_path, "-DCMAKE_EXE_LINKER_FLAGS=-static"),
     ]
     assert use_isas_of(driver, monkeypatch)[0] == "avx512"
-    assert [dot.name for dot in library.load().dots["avx512"]] == [b"vnni", b"pairs"]
-    check_integers(driver, ["avx512"])
+    assert names_of_dots("avx512") == "amx_bf16 amx_int8 vnni pairs dpbf16"
+    check_dots(driver, ["avx512"])
     check_isas(driver, ["avx512"], SHARED + EDGES[::3] + GENERAL[::3])
     check_inference(driver, ["avx512"], TRIALS[::3])
