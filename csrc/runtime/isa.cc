@@ -28,7 +28,9 @@ const Isas& AvailableIsas() {
 #elif defined(__aarch64__)
     found.push_back(&neon::kMicrokernels);
 #endif
+#ifndef JK_SKIPS_portable
     found.push_back(&portable::kMicrokernels);
+#endif
     return found;
   }();
   return available;

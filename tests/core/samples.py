@@ -62,6 +62,12 @@ def casts(x):
     return _inverted_residual(x.astype(jnp.bfloat16)).astype(jnp.float32)
 
 
+def pairs(x):
+    """bfloat16 on a dot product: weights that are prepared in pairs, and attention."""
+    y = _unit(_inverted_residual(x.astype(jnp.bfloat16)), 2, 16, 32).reshape(2, -1, 2, 16) / 2
+    return jax.nn.dot_product_attention(y, y, y).astype(jnp.float32)
+
+
 def _with_gradients(f, *args):
     y, pull_back = jax.vjp(f, *args)
     return y, pull_back(_numbers(*y.shape))
@@ -136,6 +142,7 @@ def _first(taps, inputs, outputs):
 ARGUMENTS = {
     inference: [_numbers(2, 36, 32, 3)],
     casts: [_numbers(2, 9, 8, 16)],
+    pairs: [_numbers(2, 9, 8, 16)],
     training: [
         _numbers(2, 24, 24, 16),
         [_weights(3, 16, 16), _weights(3, 1, 16), _weights(1, 16, 24), _numbers(2, 16)],

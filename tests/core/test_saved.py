@@ -104,7 +104,7 @@ def test_each_sample_still_runs(path):
     function = getattr(samples, path.stem[2:].rpartition("_")[0])
     saved, args = jax.export.deserialize(path.read_bytes()), samples.ARGUMENTS[function]
     assert "@jkernels_" in saved.mlir_module()
-    if function is samples.casts:  # A sum that differs in its last bit may round the other way.
+    if function in (samples.casts, samples.pairs):  # A sum may round the other way.
         np.testing.assert_allclose(saved.call(*args), function(*args), rtol=2**-6, atol=2**-6)
     else:
         assert_trees_close(saved.call(*args), jax.jit(function)(*args))

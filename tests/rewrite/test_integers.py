@@ -95,6 +95,16 @@ def test_each_spelling_gives_the_same_bits(name):
     np.testing.assert_array_equal(jax.jit(jk.accelerate(f))(X), jax.jit(f)(X), strict=True)
 
 
+@pytest.mark.parametrize(("step", "result"), [(0.5, "int8"), (np.full(48, 0.5), "float32")])
+def test_the_parts_of_a_concatenation_are_rounded_by_their_layers(step, result):
+    def f(x):
+        joined = jnp.concatenate([floats(x), x / 4], -1)
+        return jnp.round(joined / np.float32(step) + 3).clip(-100, 127).astype(jnp.int8)
+
+    assert [own.split()[0] for own in layers(jk.accelerate(f), X)] == [result]
+    np.testing.assert_array_equal(jax.jit(jk.accelerate(f))(X), jax.jit(f)(X), strict=True)
+
+
 NEAR_MISSES = {
     "8-bit sums": (lambda x: conv(x, preferred_element_type=None), 0),
     "wide operands": (lambda x: conv(x.astype(int) * 3, W.astype(np.int32)), 0),

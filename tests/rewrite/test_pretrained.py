@@ -7,6 +7,7 @@ import pytest
 from benchmarks.models import with_jax
 from benchmarks.models.job import Job
 from jkernels._rewrite.explain import entries
+from tests.rewrite.test_model_libraries import example
 
 pytestmark = [pytest.mark.host, pytest.mark.pretrained, pytest.mark.optimised]
 
@@ -43,3 +44,8 @@ def test_logits(depth):
         logits = with_jax.prepare(name, job, parameters).logits
         np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
         np.testing.assert_array_equal(logits.argmax(-1), expected.argmax(-1))
+
+
+def test_the_example_in_three_types(monkeypatch):
+    moves = example("resnet_in_three_types.py", monkeypatch, "--depth", "18", "--batch", "2")
+    assert moves["float32"] < 1e-5 < moves["bfloat16"] < 0.05 < moves["int8"] < 0.3

@@ -14,6 +14,7 @@ from jkernels._rewrite.raising import (
     offsets,
     pool,
     resample,
+    rounding,
     spellings,
 )
 from jkernels._rewrite.raising.backward import BackwardPass
@@ -50,6 +51,7 @@ _TURNS = {"reduce_sum": -1} | dict.fromkeys(offsets.FIRST_MOVES, 1)
 
 def raise_ops(graph: Graph) -> None:
     spellings.split_complex(graph)
+    rounding.round_parts(graph)
     graph.drop_idle(node for node in graph.nodes if node.name == "slice")  # as `jnp.pad` leaves
     backward = BackwardPass(graph)
     for node in sorted(graph.in_order(), key=lambda node: _TURNS.get(node.name, 0)):

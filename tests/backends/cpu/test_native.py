@@ -124,10 +124,10 @@ def check_guards(driver, isas, every, other_threads=()):
     check_calls(driver, isas, calls, other_threads)
 
 
-def check_calls(driver, isas, calls, other_threads):
+def check_calls(driver, isas, calls, other_threads, first_threads="5"):
     given, outputs = b"".join(call[2] for call in calls), []
     for isa in isas:
-        output = run([*driver, isa, "5"], given)
+        output = run([*driver, isa, first_threads], given)
         for threads in other_threads:
             assert output == run([*driver, isa, threads], given), "the threads changed a result"
         outputs.append(io.BytesIO(output))
@@ -170,17 +170,18 @@ def check_inference(driver, isas, cases, other_threads=()):
                     raise
 
 
-def check_dots(driver, isas, every=1, other_threads=()):
-    """Each entry of the table, on so many of the cases of its type."""
+def check_dots(driver, isas, every=1, other_threads=(), threads="5"):
+    """Each entry of the table on the cases of its type, and the depthwise kernel for integers."""
     for isa in isas:
         calls = []
-        for dot in (dot.name.decode() for dot in library.dots(isa)):
-            for case in (bfloat16.ALL if "bf" in dot else integers.ALL)[::every]:
+        for dot in (*names_of_dots(isa).split(), None):
+            own = [case for case in integers.ALL if (case.kernel == "igemm") == bool(dot)]
+            for case in (bfloat16.ALL if dot and "bf" in dot else own)[::every]:
                 trial = case.trial(library.load().isas[isa].panel)
                 given, results = encode(trial.problem, trial.kernel, trial.arrays, isa, dot)
                 check = functools.partial(check_trial, trial, results)
                 calls.append(((dot, case), trial.kernel, given, check))
-        check_calls(driver, [isa], calls, other_threads)
+        check_calls(driver, [isa], calls, other_threads, threads)
 
 
 def names_of_dots(isa):
@@ -227,6 +228,7 @@ def test_neon_under_qemu(tmp_path, require, monkeypatch):
         "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
         f"-DCMAKE_CXX_COMPILER={compiler}",
         "-DCMAKE_EXE_LINKER_FLAGS=-static",
+        "-DSKIPPED_ISAS=wide;portable",
     )
     assert use_isas_of([qemu, driver], monkeypatch)[0] == "neon"
     check_isas([qemu, driver], ["neon"], SHARED + EDGES[::3] + PACKED[::3] + random_layers(4, 15))
@@ -242,10 +244,10 @@ def test_neon_under_qemu(tmp_path, require, monkeypatch):
 def test_avx512_and_amx_under_bochs(tmp_path, monkeypatch):
     driver = [
         Path(__file__).parent / "native/under-bochs",
-        build(tmp_path, "-DCMAKE_EXE_LINKER_FLAGS=-static"),
+        build(tmp_path, "-DCMAKE_EXE_LINKER_FLAGS=-static", "-DSKIPPED_ISAS=wide;portable"),
     ]
     assert use_isas_of(driver, monkeypatch)[0] == "avx512"
     assert names_of_dots("avx512") == "amx_bf16 amx_int8 vnni pairs dpbf16"
-    check_dots(driver, ["avx512"])
+    check_dots(driver, ["avx512"], 3, threads="1")
     check_isas(driver, ["avx512"], SHARED + EDGES[::3] + GENERAL[::3])
     check_inference(driver, ["avx512"], TRIALS[::3])

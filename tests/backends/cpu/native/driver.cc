@@ -48,7 +48,9 @@ void ReadAndRun(const Call& call, Index threads, Array& last_result) {
 int main(int argc, char** argv) {
   std::ios::sync_with_stdio(false);
   Isas isas = AvailableIsas();
+#ifndef JK_SKIPS_wide
   isas.push_back(&wide::kMicrokernels);
+#endif
   if (argc < 3) {
     for (const Microkernels* isa : isas) {
       std::cout << isa->name << ' ' << isa->panel;
