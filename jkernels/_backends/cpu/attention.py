@@ -44,7 +44,7 @@ class Attention(LibraryKernel):
         self, problem: Problem[Any], configuration: Configuration, arrays: Arrays
     ) -> Request:
         op = _forward(problem)
-        described = {"weight_batch": problem.weight_batch, "batch": problem.batch}
+        described: words.Words = {"weight_batch": problem.weight_batch, "batch": problem.batch}
         described |= {"heads": problem.groups, "dot": configuration.tile}
         described |= {
             name: getattr(op, name) for name in ("queries", "keys", "width", "value_width")
