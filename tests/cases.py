@@ -169,7 +169,7 @@ def check_on(case, platform, configure):
 
 def sweep(cases, quick):
     """The cases as parameters, of which all but those that `quick` picks need --sweep."""
-    picked = cases[quick]
+    picked = [*cases][quick]
     return [pytest.param(case, marks=() if case in picked else pytest.mark.sweep) for case in cases]
 
 

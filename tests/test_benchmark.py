@@ -137,7 +137,7 @@ def test_cost_counts_no_padding():
 
 
 @pytest.mark.frameworks
-@pytest.mark.parametrize("network", sweep([*NETWORKS], slice(1, None, 2)))
+@pytest.mark.parametrize("network", sweep([*NETWORKS], slice(1, None, 5)))
 def test_a_network_is_the_same_in_pytorch(network):
     from benchmarks.models import with_jax, with_torch
 

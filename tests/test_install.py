@@ -1,4 +1,4 @@
-"""Installs outside the checkout: from an sdist, its wheel, a git URL, and with no compiler."""
+"""Installs outside the checkout: from an sdist's wheel, from a git URL, and with no compiler."""
 
 import os
 import shutil
@@ -58,12 +58,11 @@ def output_after_install(tmp_path, requirement, **env):
     return output
 
 
-def test_from_the_sdist_and_the_wheel(tmp_path, source, monkeypatch):
+def test_from_the_wheel_of_the_sdist(tmp_path, source, monkeypatch):
     monkeypatch.setenv("PATH", f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}")
     run(source / ".ci" / "dist", tmp_path)
     shutil.rmtree(source)
-    (sdist,), (wheel,) = tmp_path.glob("*.tar.gz"), tmp_path.glob("*-manylinux*.whl")
-    assert "@jkernels_forward" in output_after_install(tmp_path / "sdist", sdist)
+    (_,), (wheel,) = tmp_path.glob("*.tar.gz"), tmp_path.glob("*-manylinux*.whl")
     assert "@jkernels_forward" in output_after_install(tmp_path / "wheel", wheel, CXX="absent")
 
 

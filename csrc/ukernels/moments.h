@@ -36,6 +36,12 @@ void RowMoments(const Input& x, const Rows& r, bool is_centred, float* means, fl
     for (Index i = 0; i < r.rows; ++i) {
       const Vec mean = Splat(means[i]);
       squares[i] = total(i, [&](Vec x) JK_LAMBDA { return (x - mean) * (x - mean); });
+      // Far from zero, the sum's rounding is large beside the deviation. The distances show it.
+      if (means[i] * means[i] * r.count > 64 * squares[i]) {
+        const float error = total(i, [&](Vec x) JK_LAMBDA { return x - mean; }) / r.count;
+        const float less = squares[i] - error * error * r.count;
+        means[i] += error, squares[i] = less < 0 ? 0 : less;
+      }
     }
   });
 }

@@ -36,7 +36,7 @@ def products(text):
 
 
 @pytest.mark.parametrize("count", sweep([2, 1], slice(1)))
-@pytest.mark.parametrize("program", [*own.LAYERS, *sweep(own.NETWORKS, slice(1))], ids=str)
+@pytest.mark.parametrize("program", [*own.LAYERS, *sweep(own.NETWORKS, slice(0))], ids=str)
 def test_accelerate_changes_nothing_on_a_tpu(program, count):
     expected = lowered(program.step("plain"), program, TPU, count)
     for way in own.WAYS[1:]:

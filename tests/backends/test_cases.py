@@ -51,7 +51,9 @@ def test_shared_cases(case, implementation):
 
 
 @pytest.mark.parametrize(
-    "case", GENERAL + sweep(random_cases(1, 30, general=True), slice(3)), ids=str
+    "case",
+    sweep(GENERAL, slice(None, None, 2)) + sweep(random_cases(1, 30, general=True), slice(3)),
+    ids=str,
 )
 @pytest.mark.parametrize("name", ["xla", pytest.param("cpu", marks=pytest.mark.host)])
 def test_general_cases(case, name):

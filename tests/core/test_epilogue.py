@@ -12,7 +12,7 @@ from jkernels._backends.cpu.dwconv import NHWC
 from jkernels._core import activations
 from jkernels._core.epilogue import Clamp, Epilogue
 from tests.backends.cpu.cases import kernels_for
-from tests.cases import Case, assert_close, check
+from tests.cases import Case, assert_close, check, sweep
 from tests.core.test_sharding import mesh
 from tests.epilogues import Fused
 from tests.kernels import fixed, on_kernels
@@ -48,7 +48,7 @@ def test_each_activation(activation, dtype, implementation):
     check(BASE.but(activation=activation, dtype=dtype), implementation)
 
 
-@pytest.mark.parametrize("steps", LISTS, ids=str)
+@pytest.mark.parametrize("steps", sweep(LISTS, slice(None, None, 2)), ids=str)
 def test_each_list(steps, implementation):
     fused = Fused(BASE, steps)
     assert NHWC.fused_steps(fused.op.epilogue) == LISTS[steps]

@@ -55,7 +55,8 @@ def test_a_network_s_report_is_folded_and_fits_120_columns():
     job = Job("hybrid", 2, 64, "bfloat16", training=True)
     args = with_jax.draw(job), job.images().astype(jnp.bfloat16), job.labels()
     lines = jk.explain(with_jax.function(job, accelerated=True), *args).splitlines()
-    rows = [line for line in lines if "% " in line]
+    unwrapped = "\n".join(lines).replace("\n    ", " ").splitlines()
+    rows = [line for line in unwrapped if "% " in line]
     assert len(rows) == len(set(rows))
     assert sum(float(row.split("%")[0]) for row in rows[1:]) == pytest.approx(100, abs=2)
     assert max(map(len, lines)) <= 120

@@ -102,7 +102,7 @@ BARRIERS = {
 }
 
 
-@pytest.mark.parametrize("name", STEPS | BARRIERS)
+@pytest.mark.parametrize("name", sweep(STEPS | BARRIERS, slice(None, None, 2)))
 def test_steps_between_two_layers(name, always):
     def f(p, x):
         return conv((STEPS | BARRIERS)[name](p, conv(x, p["w"]) * p["row"]), p["w"])
@@ -203,7 +203,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("name", sweep(TRANSFORMS, slice(None, None, 2)))
 def test_transforms_of_a_moved_network(name, always):
     def f(p, x):
         return lax.scan(lambda _, x: (None, inverted(p, conv(x, p["w"]))), None, two(x))[1].sum(0)

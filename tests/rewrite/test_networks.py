@@ -11,6 +11,7 @@ import pytest
 from jax import lax
 
 import jkernels as jk
+from jkernels._backends.cpu import library
 from jkernels._rewrite.explain import entries
 from tests.plain import assert_trees_close, loss
 
@@ -152,7 +153,19 @@ def test_a_sharded_batch_gathers_nothing(f, kind):
     assert_trees_close(compiled(x), expected)
 
 
-def test_a_block_in_16_bits():
+def test_a_block_in_bfloat16_is_as_accurate_as_plain_jax():
+    """A dot product reads the hidden activations rounded, as plain JAX does."""
+    p, x = jax.tree.map(lambda array: array.astype(jnp.bfloat16), (P, X))
+    expected = inverted(*jax.tree.map(np.float32, (p, x)))
+    found, plain = (
+        jax.jit(functools.partial(f, p))(x) for f in (jk.accelerate(inverted), inverted)
+    )
+    assert np.linalg.norm(found - expected) <= np.linalg.norm(plain - expected)
+
+
+def test_a_block_that_widens_bfloat16_rounds_once(monkeypatch):
+    monkeypatch.setattr(library, "dots", lambda isa: [])
+    jax.clear_caches()
     p, x = jax.tree.map(lambda array: array.astype(jnp.bfloat16), (P, X))
     expected = inverted(*jax.tree.map(np.float32, (p, x)))
     assert kernels(jk.accelerate(inverted), p, x) == ["block"] * 3

@@ -10,7 +10,7 @@ from jax import lax
 
 import jkernels as jk
 from jkernels._rewrite.explain import entries
-from tests.cases import assert_close
+from tests.cases import assert_close, sweep
 from tests.plain import assert_trees_close, gradient
 from tests.rewrite.test_programs import conv
 
@@ -107,7 +107,7 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
+@pytest.mark.parametrize("name", sweep(SPELLINGS, slice(None, None, 2)))
 def test_spellings(name):
     own, wanted = SPELLINGS[name]
 

@@ -29,7 +29,7 @@ def assert_same(found, expected):
         np.testing.assert_allclose(actual, wanted, rtol=0, atol=1e-4 * largest, strict=True)
 
 
-@pytest.mark.parametrize("seed", sweep(range(200), slice(10)))
+@pytest.mark.parametrize("seed", sweep(range(200), slice(5)))
 def test_transforms_inside_and_outside(seed):
     f, args, random = program(seed), arguments(seed, SMALL), np.random.default_rng([seed, 1])
     inner, outer = (TRANSFORMS[index] for index in random.integers(len(TRANSFORMS), size=2))
@@ -79,7 +79,7 @@ def test_the_large_programs_reach_winograd():
     assert "igemm" not in report
 
 
-@pytest.mark.parametrize("seed", sweep(range(400, 560), slice(24)))
+@pytest.mark.parametrize("seed", sweep(range(400, 560), slice(10)))
 def test_each_element_on_structured_data(seed):
     random, kinds = np.random.default_rng([seed, 3]), [*structured.ACTIVATIONS]
     w_kind = random.choice(["gaussian", "gaussian", *structured.WEIGHTS])

@@ -10,6 +10,7 @@ from jax import lax
 
 import jkernels as jk
 from jkernels._rewrite.explain import entries, sites_of
+from tests.cases import sweep
 from tests.plain import assert_trees_close, loss
 
 pytestmark = pytest.mark.host
@@ -66,7 +67,7 @@ RESIZES = {
 }
 
 
-@pytest.mark.parametrize("name", RESIZES)
+@pytest.mark.parametrize("name", sweep(RESIZES, slice(None, None, 2)))
 def test_each_resizing(name):
     def f(x):
         return RESIZES[name](depthwise(jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])))

@@ -121,7 +121,7 @@ def sources(f, *args):
     return [e.fused[0][1:-1] for e in entries(f, *args) if e.fused and e.fused[0][0] == "("]
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", sweep(PROGRAMS, slice(None, None, 2)))
 def test_each_source_in_both_passes(name):
     f, expected = PROGRAMS[name]
     found = sources(jk.accelerate(f), *ARGS)

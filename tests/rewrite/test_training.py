@@ -11,6 +11,7 @@ from jax import lax
 
 import jkernels as jk
 from jkernels._rewrite.explain import entries
+from tests.cases import sweep
 from tests.plain import assert_trees_close
 from tests.rewrite.test_networks import conv
 
@@ -183,7 +184,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("name", sweep(TRANSFORMS, slice(None, None, 2)))
 def test_transforms(name):
     transform = TRANSFORMS[name]
     expected = jax.jit(transform(basic))(P, X)

@@ -41,13 +41,13 @@ def passes(case, kernel, *arrays, isa=None):
     return jax.device_get((y, dx, dw))
 
 
-@pytest.mark.parametrize("trial", sweep(WINOGRAD_TRIALS, slice(None, None, 2)), ids=str)
+@pytest.mark.parametrize("trial", sweep(WINOGRAD_TRIALS, slice(None, None, 3)), ids=str)
 def test_winograd(trial):
     for isa in ISAS:
         trial.check(*passes(trial.case, WINOGRAD, *trial.arrays, isa=isa))
 
 
-@pytest.mark.parametrize("trial", sweep(FFT_TRIALS, slice(None, None, 3)), ids=str)
+@pytest.mark.parametrize("trial", sweep(FFT_TRIALS, slice(None, None, 6)), ids=str)
 def test_fourier_transforms(trial):
     for isa in ISAS:
         trial.check(*passes(trial.case, FFT, *trial.arrays, isa=isa))

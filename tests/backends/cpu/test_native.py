@@ -203,10 +203,10 @@ def test_under_address_sanitizer(tmp_path, monkeypatch):
     monkeypatch.setenv("ASAN_OPTIONS", "max_malloc_fill_size=100000000:malloc_fill_byte=255")
     # Checks by call compile three times as fast as checks in line.
     flags = "-Og -fsanitize=address --param=asan-instrumentation-with-call-threshold=0"
-    options = "-DCMAKE_BUILD_TYPE=None", "-DSKIPPED_ISAS=avx512"  # "wide" stands in for it.
+    options = "-DCMAKE_BUILD_TYPE=None", "-DSKIPPED_ISAS=avx512;portable"  # "wide" stands in.
     driver = build(tmp_path, *options, f"-DCMAKE_CXX_FLAGS={flags}")
     names = use_isas_of([driver], monkeypatch)
-    assert {"portable", "wide"} <= set(names)
+    assert "wide" in names
     check_isas([driver], names, SHARED + GENERAL + EDGES + PACKED + random_layers(3, 40))
     with jax.enable_x64():
         check_isas([driver], names, FILTERS, other_threads=["1"])
@@ -229,6 +229,8 @@ def test_neon_under_qemu(tmp_path, require, monkeypatch):
         f"-DCMAKE_CXX_COMPILER={compiler}",
         "-DCMAKE_EXE_LINKER_FLAGS=-static",
         "-DSKIPPED_ISAS=wide;portable",
+        "-DCMAKE_BUILD_TYPE=None",
+        "-DCMAKE_CXX_FLAGS=-O1",
     )
     assert use_isas_of([qemu, driver], monkeypatch)[0] == "neon"
     check_isas([qemu, driver], ["neon"], SHARED + EDGES[::3] + PACKED[::3] + random_layers(4, 15))

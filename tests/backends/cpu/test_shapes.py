@@ -14,14 +14,18 @@ from jkernels._backends.cpu.igemm import IGEMM, IGEMM_LAST
 from jkernels._backends.xla.matmul import BY_TAP
 from jkernels._rewrite.explain import entries
 from tests.backends.cpu.cases import FIRST, _conv
-from tests.cases import Case, assert_close, check_on
+from tests.cases import Case, assert_close, check_on, sweep
 from tests.cases import check as check_case
 from tests.kernels import backends, fixed
 
 pytestmark = pytest.mark.host
 
 
-@pytest.mark.parametrize("case", [c for name in cases.SUITES for c in cases.parse(name)], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    sweep([c for name in cases.SUITES for c in cases.parse(name)], slice(None, None, 3)),
+    ids=str,
+)
 def test_the_suites_of_the_sweep_through_accelerate(case):
     with jax.enable_x64(case.dtype == "float64"):
         work, is_first = check.Work.of(case.layer, "training", case.dtype), "first" in case.layout

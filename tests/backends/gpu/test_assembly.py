@@ -26,9 +26,9 @@ def card():
     [
         ("56/144/3@64", "bfloat16", {"activation": "relu6"}),
         ("37/256/5s2@1", "float16", {"activation": "hard_swish"}),
-        ("14/384/7@256", "bfloat16", {}),
+        pytest.param("14/384/7@256", "bfloat16", {}, marks=pytest.mark.sweep),
         ("L4096/4096/4c@8", "bfloat16", {"activation": "silu", "segment_ids": True}),
-        ("33/2048/3d12@16", "float32", {}),
+        pytest.param("33/2048/3d12@16", "float32", {}, marks=pytest.mark.sweep),
         ("28/192/3s2@64", "bfloat16", {"layout": "channels_first"}),
         ("16x56x56/54/3@8", "bfloat16", {}),
         ("28/256/31@32", "bfloat16", {}),

@@ -27,8 +27,6 @@ QUICK = [
     (own.Layer(own.SEQUENCE, (64,)), "9.0", ONE),
     (wide(own.Layer(own.SEQUENCE, (7,))), "8.9", ONE),
     (wide(own.ATROUS), "8.9", DATA),
-    (own.ATROUS, "9.0", ONE),
-    (own.MAMBA, "8.0", ONE),
     (dataclasses.replace(own.MAMBA, state=True), "9.0", DATA),
     (wide(own.PACKED), "8.9", ONE),
     (own.MOBILENET, "8.0", DATA),
@@ -36,8 +34,6 @@ QUICK = [
     (own.DENSE, "9.0", ONE),
     (own.RESNEXT, "9.0", DATA),
     (own.Layer(own.VOLUME, (3, 3, 3)), "10.0", ONE),
-    (own.NETWORKS[0], "8.0", DATA),
-    (own.NETWORKS[1], "10.0", ONE),
 ]
 EVERY = itertools.product(
     [*own.LAYERS, *map(wide, own.LAYERS), *own.NETWORKS], CARDS, [ONE, DATA, DATA_AND_MODEL]

@@ -54,7 +54,7 @@ def test_shared_cases(case, interpret):
     check_on(case, "cuda", default(interpret))
 
 
-@pytest.mark.parametrize("name", FORCED)
+@pytest.mark.parametrize("name", sweep(FORCED, slice(None, None, 3)))
 def test_each_path(name, interpret):
     FORCED[name].check(interpret)
 

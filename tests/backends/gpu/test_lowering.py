@@ -60,7 +60,7 @@ def own_candidate(case):
     return next(c for c in choice.candidates(case.problem("cuda")) if c.backend == "mosaic_gpu")
 
 
-@pytest.mark.parametrize("name", FORCED)
+@pytest.mark.parametrize("name", sweep(FORCED, slice(1, None, 3)))
 def test_each_path(name):
     forced = FORCED[name]
     assert kernels(forced.both_ways(), *forced.case.draw()) >= 2
@@ -148,7 +148,7 @@ def test_a_scale_and_a_residual_are_fused(name):
 
 
 @pytest.mark.parametrize(
-    "name", sweep(["28/256/29", "112/32/3", "L2048/1536/4c", "56/96/7", "33/2048/3d12"], slice(3))
+    "name", sweep(["28/256/29", "112/32/3", "L2048/1536/4c", "56/96/7", "33/2048/3d12"], slice(2))
 )
 def test_tiles_fit_the_shared_memory_of_the_card(name, monkeypatch):
     from jax.experimental.pallas import mosaic_gpu as plgpu

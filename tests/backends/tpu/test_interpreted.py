@@ -49,7 +49,7 @@ def test_shared_cases(case):
     check_on(case, "tpu", default)
 
 
-@pytest.mark.parametrize("name", FORCED)
+@pytest.mark.parametrize("name", sweep(FORCED, slice(None, None, 2)))
 def test_each_path(name):
     FORCED[name].check()
 
