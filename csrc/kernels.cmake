@@ -3,17 +3,28 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG -fno-tree-vectorize")
+set(CMAKE_MSVC_RUNTIME_LIBRARY MultiThreaded) # so that the library needs no other
 set(KERNELS_DIR ${CMAKE_CURRENT_LIST_DIR})
 
+# The microkernels use GCC's vector types. GCC itself misaligns them on Windows' stack.
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "Clang|GNU|IntelLLVM" OR (WIN32 AND CMAKE_COMPILER_IS_GNUCXX))
+  message(FATAL_ERROR "jkernels needs GCC or Clang, and on Windows Clang or clang-cl. "
+                      "This compiler is ${CMAKE_CXX_COMPILER_ID}.")
+endif()
+if(MSVC)
+  set(GNU_FLAG /clang:) # clang-cl takes GCC's flags after this.
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG ${GNU_FLAG}-fno-tree-vectorize")
+
 include(CheckCXXCompilerFlag)
+include(CheckCXXSymbolExists)
 find_package(Threads REQUIRED)
 set(SOURCES attention/attention.cc block/block.cc dwconv/nchw.cc dwconv/nhwc.cc
             ffi/between.cc ffi/call.cc ffi/convolutions.cc ffi/integers.cc ffi/operands.cc ffi/source.cc
             fir/fft.cc fir/fir.cc igemm/doubts.cc igemm/igemm.cc igemm/packed.cc igemm/wgrad.cc
             igemm/winograd.cc igemm/winograd_wgrad.cc norm/moments.cc norm/norm.cc
             pool/backward.cc pool/pool.cc resample/resample.cc runtime/dots.cc runtime/gather.cc runtime/isa.cc
-            runtime/pool.cc runtime/repair.cc runtime/schedule.cc runtime/view.cc)
+            runtime/platform.cc runtime/pool.cc runtime/repair.cc runtime/schedule.cc runtime/view.cc)
 list(TRANSFORM SOURCES PREPEND ${KERNELS_DIR}/)
 add_library(kernels STATIC ${SOURCES})
 target_include_directories(kernels PUBLIC ${KERNELS_DIR})
@@ -25,7 +36,8 @@ function(add_object name source lanes registers tile)
   target_include_directories(${name} PRIVATE ${KERNELS_DIR})
   target_compile_definitions(
     ${name} PRIVATE JK_ISA=${name} JK_LANES=${lanes} JK_REGISTERS=${registers} JK_TILE=${tile})
-  target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-strict-aliasing ${ARGN})
+  target_compile_options(
+    ${name} PRIVATE ${GNU_FLAG}-ffp-contract=fast ${GNU_FLAG}-fno-strict-aliasing ${ARGN})
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
@@ -54,11 +66,14 @@ function(add_isa name lanes registers tile)
   endforeach()
 endfunction()
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+# The compiler knows the target. CMAKE_SYSTEM_PROCESSOR is often the host's.
+check_cxx_symbol_exists(__x86_64__ cstddef IS_X86_64)
+check_cxx_symbol_exists(__aarch64__ cstddef IS_ARM64)
+if(IS_X86_64)
   add_isa(avx512 16 32 14 FLAGS -mavx512f -mavx512bw -mavx512vl -mfma
           DOTS amx_bf16:-mamx-bf16:-mavx512bf16 dpbf16:-mavx512bf16 amx_int8:-mamx-int8 vnni:-mavx512vnni)
   add_isa(avx2 8 16 8 FLAGS -mavx2 -mfma -mf16c DOTS vnni:-mavxvnni)
-elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+elseif(IS_ARM64)
   add_isa(neon 4 32 14 DOTS bfdot:-march=armv8.2-a+bf16 sdot:-march=armv8.2-a+dotprod)
 endif()
 add_isa(portable 4 16 6)

@@ -4,14 +4,8 @@
 // as they take it. The rows of a lie anywhere, so they are first copied together.
 #pragma once
 
-#include "dots/processor.h"
 #include "ukernels/rows.h"
 #include "ukernels/tile.h"
-
-#ifdef __linux__
-#include <sys/syscall.h>
-#include <unistd.h>
-#endif
 
 namespace jk::JK_ISA {
 
@@ -21,17 +15,7 @@ constexpr Index kTileSpeed = 3;
 constexpr Index kMostDepth = 256, kBandPitch = kMostDepth + kLanes;
 
 #ifdef JK_AVX512
-// Linux saves the registers only for a process that has asked, and it may refuse.
-inline Support TileSupport(unsigned feature) {
-#ifdef __linux__
-  constexpr int kRequestPermission = 0x1023, kTileData = 18;
-  constexpr unsigned kTiles = 1 << 24;
-  const bool is_present = (Cpuid(7).edx & kTiles) && (Cpuid(7).edx & feature);
-  return SupportIf(is_present && !syscall(SYS_arch_prctl, kRequestPermission, kTileData));
-#else
-  return Support::kAbsent;
-#endif
-}
+inline Support TileSupport(Feature feature) { return SupportIf(Has(feature)); }
 
 // Other libraries in the thread may have other shapes, so each call sets its own.
 struct Registers {
@@ -73,7 +57,7 @@ struct Registers {
   }
 };
 #else  // for the sanitizer, on any processor
-inline Support TileSupport(unsigned) { return Support::kPresent; }
+inline Support TileSupport(Feature) { return Support::kPresent; }
 
 struct Registers {
   Vec rows[8][kLanes];

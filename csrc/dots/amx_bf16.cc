@@ -6,7 +6,8 @@ namespace jk::JK_ISA {
 
 struct AmxBf16 : Dpbf16 {
   static Support OnThisProcessor() {
-    return Dpbf16::OnThisProcessor() == Support::kAbsent ? Support::kAbsent : TileSupport(1 << 22);
+    return Dpbf16::OnThisProcessor() == Support::kAbsent ? Support::kAbsent
+                                                         : TileSupport(Feature::kAmxBf16);
   }
 };
 

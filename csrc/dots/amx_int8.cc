@@ -9,7 +9,7 @@ struct AmxInt8 {
   using A = std::int8_t;
   using B = std::int8_t;
 
-  static Support OnThisProcessor() { return TileSupport(1 << 25); }
+  static Support OnThisProcessor() { return TileSupport(Feature::kAmxInt8); }
   static JK_INLINE void Add(Vec& sum, Vec a, Vec b) { AddInPortableCode<AmxInt8>(sum, a, b); }
 };
 

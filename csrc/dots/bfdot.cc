@@ -9,13 +9,18 @@ struct Bfdot {
 
   // Arm's own cores issue it as often as a multiply-add. Other makers' need not.
   static Support OnThisProcessor() {
-    std::uint64_t identity = 0;
-    if (getauxval(AT_HWCAP) & HWCAP_CPUID) asm volatile("mrs %0, midr_el1" : "=r"(identity));
-    return SupportIf(getauxval(AT_HWCAP2) & HWCAP2_BF16, (identity >> 24 & 255) == 'A');
+    return SupportIf(Has(Feature::kArmBf16), Has(Feature::kMadeByArm));
   }
 
   static JK_INLINE void Add(Vec& sum, Vec a, Vec b) {
     sum = vbfdotq_f32(sum, BitCast<bfloat16x8_t>(b), BitCast<bfloat16x8_t>(a));
+  }
+
+  template <int kLane>
+  static JK_INLINE void AddByLane(Vec& sum, Vec a, Vec b) {
+    Vec own = sum;
+    asm volatile("bfdot %0.4s, %2.8h, %1.2h[%3]" : "+w"(own) : "w"(a), "w"(b), "n"(kLane));
+    sum = own;
   }
 
   static JK_INLINE Vec Narrowed(Vec low, Vec high) {

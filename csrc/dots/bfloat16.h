@@ -4,7 +4,6 @@
 // which rounds two vectors into one.
 #pragma once
 
-#include "dots/processor.h"
 #include "ukernels/rows.h"
 #include "ukernels/wgrad.h"
 
@@ -71,8 +70,9 @@ inline void PairRows(const PairArgs& p) {
 template <class Dot>
 constexpr DotKernel EntryOf(const char* name, void (*igemm)(const IgemmArgs&) = Igemm<Dot>,
                             void (*wgrad)(const WgradArgs&) = Wgrad<Dot>, Index speed = 1) {
-  return {name,        2,     Type::kBF16, false, Dot::OnThisProcessor, speed, PackInputs<Dot>,
-          PackWeights, igemm, PairRows,    wgrad};
+  return {
+      name,  2,       Type::kBF16, false, Dot::OnThisProcessor, speed, PackInputs<Dot>, PackWeights,
+      igemm, nullptr, PairRows,    wgrad};
 }
 
 }  // namespace jk::JK_ISA

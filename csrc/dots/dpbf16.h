@@ -12,7 +12,7 @@ struct Dpbf16 {
 #ifdef JK_AVX512
   // AMD's cores issue it as often as a multiply-add, and Intel's at most half as often.
   static Support OnThisProcessor() {
-    return SupportIf(Cpuid(7, 1).eax & bit_AVX512BF16, Cpuid(0).ebx == signature_AMD_ebx);
+    return SupportIf(Has(Feature::kAvx512Bf16), Has(Feature::kMadeByAmd));
   }
 
   static JK_INLINE void Add(Vec& sum, Vec a, Vec b) {

@@ -1,10 +1,10 @@
 // Makes an entry of the table of dot products from an instruction for integers.
 //
 // A Dot has Add(sum, a, b), as in ukernels/tile.h; OnThisProcessor(); and `A` and `B`: the integers
-// that its operands' lanes hold. An x of the other sign is moved by 128 to fit.
+// that its operands' lanes hold. An x of the other sign is moved by 128 to fit a byte.
+// In wider integers, it is moved by its zero point.
 #pragma once
 
-#include "dots/processor.h"
 #include "ukernels/tile.h"
 
 namespace jk::JK_ISA {
@@ -28,7 +28,7 @@ JK_INLINE void AddInPortableCode(Vec& sum, Vec a, Vec b) {
 
 // As many bytes as fill a vector of a.
 template <class Dot>
-JK_INLINE Vec FromBytes(const std::uint8_t* from, bool is_signed) {
+JK_INLINE Vec FromBytes(const std::uint8_t* from, bool is_signed, std::int16_t zero_point) {
   using A = typename Dot::A;
   if constexpr (sizeof(A) == 1) {
     const std::int32_t flips = is_signed == std::is_signed_v<A> ? 0 : 0x80808080;
@@ -36,7 +36,8 @@ JK_INLINE Vec FromBytes(const std::uint8_t* from, bool is_signed) {
   } else {
     typedef std::int16_t Shorts __attribute__((vector_size(4 * JK_LANES)));
     const std::int16_t sign = is_signed ? 128 : 0;
-    return BitCast<Vec>((BitCast<Shorts>(LoadBytePairs(from)) ^ sign) - sign);
+    return BitCast<Vec>((BitCast<Shorts>(LoadBytePairs(from)) ^ sign) -
+                        std::int16_t(sign + zero_point));
   }
 }
 
@@ -44,6 +45,7 @@ template <class Dot>
 void PackInputs(const Input& x, const Rows& r, float* to, Index pitch) {
   constexpr Index kDepth = kDepthOf<Dot>, kBytes = kDepth * kLanes;
   const bool is_signed = x.type == Type::kS8;
+  const std::int16_t zero_point = x.zero_point;
   const Index count = r.count, step = r.step;
   const std::uint8_t* from = static_cast<const std::uint8_t*>(x.data) + r.at;
   const std::uint8_t* const end = from + (r.rows - 1) * step + count;
@@ -53,7 +55,7 @@ void PackInputs(const Input& x, const Rows& r, float* to, Index pitch) {
       const bool is_whole = from + c + kBytes <= end;
       if (!is_whole)
         __builtin_memset(last, 0, kBytes), __builtin_memcpy(last, from + c, end - from - c);
-      Store(to + c / kDepth, FromBytes<Dot>(is_whole ? from + c : last, is_signed));
+      Store(to + c / kDepth, FromBytes<Dot>(is_whole ? from + c : last, is_signed, zero_point));
     }
   }
 }
@@ -81,7 +83,7 @@ void PackWeights(const Input& w, const Rows& r, float* panels, Index panel_step)
 
 template <class Dot>
 constexpr DotKernel EntryOf(const char* name, void (*igemm)(const IgemmArgs&) = Igemm<Dot>,
-                            Index speed = 1) {
+                            Index speed = 1, const WinogradKernels* winograd = nullptr) {
   using A = typename Dot::A;
   constexpr Type kInputs = sizeof(A) > 1         ? Type::kOther
                            : std::is_signed_v<A> ? Type::kS8
@@ -94,7 +96,8 @@ constexpr DotKernel EntryOf(const char* name, void (*igemm)(const IgemmArgs&) = 
           speed,
           PackInputs<Dot>,
           PackWeights<Dot>,
-          igemm};
+          igemm,
+          winograd};
 }
 
 }  // namespace jk::JK_ISA

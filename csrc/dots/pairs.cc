@@ -2,6 +2,7 @@
 //
 // AVX2's own product of bytes is twice as fast again, but it saturates.
 #include "dots/integers.h"
+#include "dots/winograd.h"
 
 namespace jk::JK_ISA {
 
@@ -29,6 +30,6 @@ struct Pairs {
   }
 };
 
-extern const DotKernel kDot = EntryOf<Pairs>("pairs");
+extern const DotKernel kDot = EntryOf<Pairs>("pairs", Igemm<Pairs>, 1, &kWinograd<IntegerPoints>);
 
 }  // namespace jk::JK_ISA

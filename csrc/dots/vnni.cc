@@ -10,9 +10,9 @@ struct Vnni {
 
   static Support OnThisProcessor() {
 #if defined(JK_AVX512)
-    return SupportIf(Cpuid(7).ecx & bit_AVX512VNNI);
+    return SupportIf(Has(Feature::kAvx512Vnni));
 #elif defined(JK_AVX2)
-    return SupportIf(Cpuid(7, 1).eax & bit_AVXVNNI);
+    return SupportIf(Has(Feature::kAvxVnni));
 #else
     return Support::kPreferred;
 #endif

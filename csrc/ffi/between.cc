@@ -146,7 +146,8 @@ Plan ReadAttention(Words& w, Operands& o, const Machine& machine) {
 Reader ReaderOf(std::string_view kernel) {
   if (kernel == "max_pool" || kernel == "sum_pool") return ReadPooling;
   if (kernel == "moments" || kernel == "norm") return ReadNormalisation;
-  if (kernel == "integer_igemm" || kernel == "integer_dwconv") return ReadIntegers;
+  if (kernel == "integer_igemm" || kernel == "integer_winograd" || kernel == "integer_dwconv")
+    return ReadIntegers;
   if (kernel == "resample") return ReadResampling;
   return kernel == "attention" ? ReadAttention : nullptr;
 }

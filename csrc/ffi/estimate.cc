@@ -1,6 +1,6 @@
 // What Python asks as it chooses a kernel.
 #include "ffi/call.h"
-#include "ffi/export.h"
+#include "runtime/platform.h"
 
 // Returns why the call is refused, or null. It plans for one thread, so that the choice, and with
 // it the result, is the same on any number.

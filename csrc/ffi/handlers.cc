@@ -5,9 +5,9 @@
 #include <mutex>
 
 #include "ffi/call.h"
-#include "ffi/export.h"
 #include "ffi/simulation.h"
 #include "ffi/version1.h"
+#include "runtime/platform.h"
 
 namespace jk {
 namespace {

@@ -5,6 +5,7 @@ namespace jk {
 namespace {
 
 constexpr Index kMostExactTerms = 256;  // Such sums of products of bytes are exact in float32.
+constexpr Index kMostWinogradTerms = 1 << 14;  // Such sums are under 2^29.
 
 void TakeBuffers(Words& w, Operands& o, Convolution& p, Index stretch) {
   const Index images = Count({p.weight_batch, p.batch, p.groups});
@@ -49,7 +50,10 @@ Plan ReadIntegers(Words& w, Operands& o, const Machine& machine) {
   }
   p.dot = FindDot(machine.uk, w.Text("dot"), o[kWeights].type);
   p.converts_sums = o[kTarget].type != Type::kS32;
-  return PlanIgemm(p, machine);
+  if (w.kernel == "integer_igemm") return PlanIgemm(p, machine);
+  Require(p.dot->winograd && o[kWeights].type == Type::kS8, "it takes only int8 weights, on pairs");
+  Require(Taps(p) * p.source_per_group <= kMostWinogradTerms, "its sums are too long for 30 bits");
+  return PlanWinograd(p, machine);
 }
 
 }  // namespace jk

@@ -7,7 +7,7 @@
 #include <mutex>
 #include <thread>
 
-#include "ffi/export.h"
+#include "runtime/platform.h"
 
 // Starts afresh with so many threads, or with 0 stops. Returns the totals until now.
 JK_EXPORT jk::Simulation::Totals jkernels_simulate(jk::Index threads, double wake_seconds) {

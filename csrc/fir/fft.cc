@@ -23,6 +23,7 @@ constexpr double kError = 0x1p-49;
 // About how many times as long a single direct sum takes here as in the fir kernel.
 constexpr Index kDotCost = 8;
 constexpr Index kMaxTaps = 1 << 20;
+constexpr double kPi = 3.141592653589793;
 
 // The roots of unity that FftArgs describes. The longest table so far is kept.
 std::shared_ptr<const std::vector<double>> Roots(Index size) {
@@ -33,8 +34,8 @@ std::shared_ptr<const std::vector<double>> Roots(Index size) {
   std::vector<double> roots(2 * size);
   for (Index half = 1; half < size; half *= 2) {
     for (Index i = 0; i < half; ++i) {
-      roots[2 * half + i] = std::cos(M_PI * i / half);
-      roots[3 * half + i] = -std::sin(M_PI * i / half);
+      roots[2 * half + i] = std::cos(kPi * i / half);
+      roots[3 * half + i] = -std::sin(kPi * i / half);
     }
   }
   return kept = std::make_shared<const std::vector<double>>(std::move(roots));

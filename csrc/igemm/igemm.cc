@@ -114,9 +114,7 @@ class IgemmWorker : public Worker {
 };
 
 void IgemmPlan::Run(const Arrays& arrays, const Pool& pool) const {
-  Problem problem(p, arrays);
-  if (HasIntegers(p) && !p.converts_sums)
-    problem.target.type = Type::kF32;  // The sums' bits are copied.
+  const Problem problem(p, arrays);
   RunTasks<IgemmWorker>(pool, *this, problem);
 }
 

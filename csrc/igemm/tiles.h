@@ -16,6 +16,10 @@ inline Grid TileGrid(const Convolution& p) {
   return {p.batch, {1, CeilDiv(p.axes[1].target, 4), CeilDiv(p.axes[2].target, 4)}};
 }
 
+inline const WinogradKernels& TransformsOf(const Convolution& p, const Microkernels& uk) {
+  return p.dot ? *p.dot->winograd : uk.winograd;
+}
+
 // That of a pass's products, and of the transforms of so many tiles on both sides.
 inline Cost TileCost(const Convolution& p, Index lanes) {
   constexpr double kMovesPerTransform = 3;

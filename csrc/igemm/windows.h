@@ -96,8 +96,10 @@ class Windows {
     if (!HasIntegers(p)) return;
     std::uint8_t zero_points[4];
     std::fill_n(zero_points, 4, p.source.zero_point);
+    Input padding = p.source;
+    padding.data = zero_points;
     float lanes[kMaxLanes];
-    p.dot->pack_inputs({zero_points, p.source.type}, {0, 1, p.dot->kr, 0}, lanes, 0);
+    p.dot->pack_inputs(padding, {0, 1, p.dot->kr, 0}, lanes, 0);
     std::memcpy(&fill_, lanes, sizeof fill_);
   }
 

@@ -10,6 +10,7 @@
 //   - a tile with tiny outputs in most channels, which shows what the weights make of its inputs;
 //   - an image with a sum that is not finite;
 //   - weights with zeros, which mask an input, and whole numbers, whose direct sums may be exact.
+// 8-bit integers need no guard, since their transforms are exact.
 #include "igemm/panels.h"
 #include "igemm/winograd_inputs.h"
 #include "runtime/kernels.h"
@@ -47,7 +48,7 @@ struct WinogradPlan : Operator {
   const bool shares_inputs = slices.parts > 1 && groups* blocks.count() < threads;
   const WinogradInputs inputs{p, chunk, blocks.largest()};
 
-  WinogradPlan(const Convolution& p, const Machine& machine) : Operator(machine), p(p) {}
+  WinogradPlan(const Convolution& p, const Machine& machine) : Operator(machine), p(InLanes(p)) {}
 
   void Run(const Arrays&, const Pool&) const override;
 
@@ -166,7 +167,8 @@ class WinogradWorker : public Worker {
                                        min(Granule(uk_), columns - n),
                                        to + panel * rows * uk_.panel + within,
                                        plane};
-      if (uk_.winograd_weights(args) >= kMaskZeros || (inputs.first == 0 && AreCoarse(args))) {
+      const Index zeros = transforms_.weights(args);
+      if (zeros >= kMaskZeros || (inputs.first == 0 && !p_.dot && AreCoarse(args))) {
         return doubts_.AddWeights(slice.weight_index);
       }
     }
@@ -203,7 +205,7 @@ class WinogradWorker : public Worker {
         }
         args.offset = plan_.inputs.Offset(n, i);
         args.b = weights + i * plane, args.c = sums + i * sum_plane_;
-        uk_.igemm(args);
+        (p_.dot ? p_.dot->igemm : uk_.igemm)(args);
       }
     }
   }
@@ -216,6 +218,7 @@ class WinogradWorker : public Worker {
     const bool is_direct = target_.is_direct();
     float* const strip = is_direct ? nullptr : strip_.Get(16 * block_.size() * columns);
     WinogradOutputArgs args = {nullptr, sum_plane_};
+    args.converts = p_.converts_sums;
     args.clamp = target_.clamp(), args.pixel_step = is_direct ? all : columns;
     plan_.grid.ForEachRun(block_, [&](const Grid::Run& r) {
       const Index image = first_image_ + r.image, count = min(4 * r.x.end, width) - 4 * r.x.first;
@@ -234,7 +237,7 @@ class WinogradWorker : public Worker {
           if (is_direct && p_.target.residual) {
             args.residual = static_cast<const float*>(p_.target.residual) + at;
           }
-          JudgeOutputs(first_tile_ + own, uk_.winograd_output(args),
+          JudgeOutputs(first_tile_ + own, transforms_.output(args),
                        min(Granule(uk_), slice.columns.size() - c));
         }
       }
@@ -248,6 +251,7 @@ class WinogradWorker : public Worker {
   const WinogradPlan& plan_;
   const Problem& p_;
   const Microkernels& uk_;
+  const WinogradKernels& transforms_ = TransformsOf(p_, uk_);
   Doubts& doubts_;
   const float* const shared_;
   Tiles tiles_;

@@ -29,7 +29,7 @@ class WinogradInputs {
     const Index unit = SourceUnit(p);
     const auto transform = [&](Index n, const float* const* pixels) {
       const Index place = own.first - block.first + n;
-      const int quiet = uk.quiet_cells(pixels, unit, inputs_.size() / unit);
+      const int quiet = p.dot ? 0 : uk.quiet_cells(pixels, unit, inputs_.size() / unit);
       bool is_quiet = false;
       for (int cell = 0; quiet > 0 && quiet >> cell; ++cell) {
         is_quiet |= quiet >> cell & 1 && !tiles.IsPadding(pixels, cell);
@@ -41,8 +41,9 @@ class WinogradInputs {
         const Range chunk = Chunk(i);
         for (Index u = unit < inputs_.size() ? chunk.first / unit : 0; u * unit < chunk.end; ++u) {
           const Range part = chunk.Within({u * unit, (u + 1) * unit});
-          uk.winograd_input(pixels + u * kPlanes, part.first - u * unit, part.size(),
-                            to + Offset(i, 0) + Tile(place) + (part.first - chunk.first), plane_);
+          TransformsOf(p, uk).input(pixels + u * kPlanes, part.first - u * unit, part.size(),
+                                    to + Offset(i, 0) + Tile(place) + (part.first - chunk.first),
+                                    plane_);
         }
       }
     };

@@ -139,7 +139,7 @@ class WinogradWgradWorker : public Worker {
       rows_[tile] = to;
       std::copy_n(pixels, kPlanes, x_pixels_ + tile * kPlanes);
       for (Index n = chunks_.first; n < chunks_.end; ++n, to += kPlanes * input_plane_) {
-        uk_.winograd_input(pixels, Inputs(n).first, Inputs(n).size(), to, input_plane_);
+        uk_.winograd.input(pixels, Inputs(n).first, Inputs(n).size(), to, input_plane_);
       }
     };
     x_tiles_.ForEach(block_, task_.weight_index * p_.batch, group_, all, transform);

@@ -43,6 +43,7 @@ struct Problem : Convolution, Arrays {
     if (!finds_target) target = {};
     if (!finds_dw) dw = nullptr, forward_input = {};
     if (!finds_dbias) dbias = nullptr;
+    if (dot && target.type == Type::kS32) target.type = Type::kF32;  // The sums' bits are copied.
   }
 };
 

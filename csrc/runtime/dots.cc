@@ -10,23 +10,12 @@ namespace jk {
 
 #include "dots.inc"
 
-namespace {
-
-// Asking the processor takes microseconds under a hypervisor, so each entry does it once.
-template <const DotKernel& kEntry>
-Support SupportOf() {
-  static const Support support = kEntry.support();
-  return support;
-}
-
-}  // namespace
-
 std::vector<const DotKernel*> AvailableDots(const Microkernels& uk) {
   std::vector<const DotKernel*> found;
   for (const Support wanted : {Support::kPreferred, Support::kPresent}) {
 #undef JK_DOT
-#define JK_DOT(entry, isa)                                                             \
-  if (uk.name == std::string_view(#isa) && SupportOf<entry##_##isa::kDot>() == wanted) \
+#define JK_DOT(entry, isa)                                                          \
+  if (uk.name == std::string_view(#isa) && entry##_##isa::kDot.support() == wanted) \
     found.push_back(&entry##_##isa::kDot);
 #include "dots.inc"
   }

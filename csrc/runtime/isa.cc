@@ -16,15 +16,10 @@ const Isas& AvailableIsas() {
   static const auto available = [] {
     Isas found;
 #if defined(__x86_64__)
-    // Every processor with these also has F16C.
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
 #ifndef JK_SKIPS_avx512
-      if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-        found.push_back(&avx512::kMicrokernels);
-      }
+    if (Has(Feature::kAvx512)) found.push_back(&avx512::kMicrokernels);
 #endif
-      found.push_back(&avx2::kMicrokernels);
-    }
+    if (Has(Feature::kAvx2)) found.push_back(&avx2::kMicrokernels);
 #elif defined(__aarch64__)
     found.push_back(&neon::kMicrokernels);
 #endif

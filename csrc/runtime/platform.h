@@ -1,43 +1,52 @@
-// What differs between systems.
+// All that differs between operating systems, and between processors of one architecture.
+//
+// Nothing here is inline, so a file that is compiled for one ISA may include it.
 #pragma once
 
-#include <sys/mman.h>
-#include <unistd.h>
+#include <cstddef>
 
-#include "runtime/geometry.h"
+#include "runtime/arrays.h"
+
+#ifdef _WIN32
+#define JK_EXPORT extern "C" __declspec(dllexport)
+#else
+#define JK_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
 namespace jk {
 
-// A hint that the thread is spinning.
-inline void Pause() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");
-#endif
-}
+constexpr int kLineBytes = 64;
 
-// The floats that fit one core's second-level cache. A much larger one is shared with other cores.
-inline Index CacheFloats() {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  static const Index bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-#else
-  constexpr Index bytes = 0;
-#endif
-  return clamp<Index>(bytes, 512 << 10, 1 << 20) / sizeof(float);
-}
+enum class Feature {
+  kAvx2,    // with FMA and F16C
+  kAvx512,  // F, BW and VL
+  kAvxVnni,
+  kAvx512Vnni,
+  kAvx512Bf16,
+  kAmxBf16,
+  kAmxInt8,
+  kArmDot,
+  kArmBf16,
+  kMadeByAmd,
+  kMadeByArm
+};
+
+// Whether the processor has it, and the system lets it be used. The first question about AMX asks
+// the system for that.
+bool Has(Feature);
+
+// The floats that fit one core's second-level cache.
+Index CacheFloats();
+
+// Aligned to a cache line. It throws std::bad_alloc.
+void* AllocateLines(std::size_t bytes);
+void FreeLines(void*);
 
 // XLA puts a program's temporaries in one block, which the allocator maps afresh on each call.
-// Faulting that in 4 KiB at a time costs more than computing it. The advice covers each huge page
-// that the array touches, since its neighbours in the block share those at its ends.
-inline void AskForHugePages([[maybe_unused]] void* array, [[maybe_unused]] std::uintptr_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::uintptr_t kHuge = 2 << 20;
-  if (!array || bytes < kHuge / 2) return;
-  const auto start = reinterpret_cast<std::uintptr_t>(array);
-  const auto first = start / kHuge * kHuge, end = (start + bytes + kHuge - 1) / kHuge * kHuge;
-  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
-#endif
-}
+// Faulting that in 4 KiB at a time costs more than computing it.
+void AskForHugePages(void* array, std::size_t bytes);
+
+// A hint that the thread is spinning.
+void Pause();
 
 }  // namespace jk

@@ -1,7 +1,6 @@
 // Temporary memory.
 #pragma once
 
-#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <memory>
@@ -15,17 +14,13 @@ namespace jk {
 // Uninitialised floats, aligned to a cache line.
 class Scratch {
  public:
-  explicit Scratch(Index floats) {
-    void* memory = nullptr;
-    if (floats && posix_memalign(&memory, kLineBytes, floats * sizeof(float))) {
-      throw std::bad_alloc();
-    }
-    floats_.reset(static_cast<float*>(memory));
-  }
+  explicit Scratch(Index floats)
+      : floats_(static_cast<float*>(floats ? AllocateLines(floats * sizeof(float)) : nullptr),
+                FreeLines) {}
   operator float*() const { return floats_.get(); }
 
  private:
-  std::unique_ptr<float, void (*)(void*)> floats_{nullptr, std::free};
+  std::unique_ptr<float, void (*)(void*)> floats_;
 };
 
 // Scratch that is kept from call to call, so that it is neither faulted in again nor in another
@@ -36,7 +31,7 @@ class Reusable {
   template <class T = float>
   T* Get(Index count) {
     const Index floats = CeilDiv(count * sizeof(T), sizeof(float));
-#ifdef __SANITIZE_ADDRESS__
+#ifdef JK_EXACT_SCRATCH  // for the sanitizer
     const bool fits = floats == floats_;
 #else
     const bool fits = floats <= floats_ && floats_ <= max<Index>(8 * floats, kSpareFloats);

@@ -9,6 +9,15 @@ namespace jk::JK_ISA {
 struct MultiplyAdd {
   static constexpr Factors kFactors = Factors::kFloats;
   static JK_INLINE void Add(Vec& sum, Vec a, Vec b) { AddProduct(sum, a, b); }
+
+#ifdef JK_NEON
+  template <int kLane>
+  static JK_INLINE void AddByLane(Vec& sum, Vec a, Vec b) {
+    Vec own = sum;
+    asm volatile("fmla %0.4s, %2.4s, %1.s[%3]" : "+w"(own) : "w"(a), "w"(b), "n"(kLane));
+    sum = own;
+  }
+#endif
 };
 
 void Pack(const Input& from, const Rows& r, float* to, Index panel_step) {

@@ -6,11 +6,11 @@
 #pragma once
 
 #include "runtime/arrays.h"
+#include "runtime/platform.h"
 
 namespace jk {
 
 constexpr int kMaxLanes = 16;
-constexpr int kLineBytes = 64;
 constexpr int kSegmentTaps = 7;
 constexpr Index kTileRows = 6;  // of the packed GEMM
 
@@ -145,28 +145,6 @@ struct PairArgs {
   bool rounds;  // or else they are bfloat16 numbers already
 };
 
-// What a processor makes of an instruction. It may be no faster there than what it would replace.
-enum class Support { kAbsent, kPresent, kPreferred };
-
-// The packed GEMM for bfloat16 or 8-bit integers, on one instruction. Its depth counts lanes.
-struct DotKernel {
-  const char* name;
-  Index kr;     // the numbers in a lane
-  Type inputs;  // that its lanes hold as they are stored, if any
-  bool takes_unsigned_weights;
-  Support (*support)();
-  Index speed;  // the lanes that it multiplies, in the time of one of float32's
-  // The rest of a row's last lane holds any integers, or a float's zero. Up to a vector past it is
-  // written. For bfloat16, x may have any float type, and is rounded.
-  void (*pack_inputs)(const Input& x, const Rows& rows, float* to, Index pitch);
-  // As Microkernels::pack. The rest of the last lane is zero.
-  void (*pack_weights)(const Input& w, const Rows& rows, float* panels, Index panel_step);
-  void (*igemm)(const IgemmArgs&);
-  // For bfloat16's dw, whose lanes hold two pixels.
-  void (*pair_rows)(const PairArgs&);
-  void (*wgrad)(const WgradArgs&);
-};
-
 // From nine taps to 36 planes, each of them `rows` rows of one panel.
 struct WinogradWeightArgs {
   const float* w;
@@ -208,6 +186,39 @@ struct WinogradOutputArgs {
   ChannelSteps steps;
   const float* residual;
   Clamp clamp;
+  bool converts;  // integers to floats
+};
+
+struct WinogradKernels {
+  // Of some channels of a tile's 6x6 pixels.
+  void (*input)(const float* const* pixels, Index first, Index count, float* to, Index plane_step);
+  // The results are for the guard, and are 0 for integers: how many taps are zero; and in how many
+  // channels one output is tiny beside another, or kNotFinite.
+  Index (*weights)(const WinogradWeightArgs&);
+  int (*output)(const WinogradOutputArgs&);
+};
+
+// What a processor makes of an instruction. It may be no faster there than what it would replace.
+enum class Support { kAbsent, kPresent, kPreferred };
+
+// The packed GEMM for bfloat16 or 8-bit integers, on one instruction. Its depth counts lanes.
+struct DotKernel {
+  const char* name;
+  Index kr;     // the numbers in a lane
+  Type inputs;  // that its lanes hold as they are stored, if any
+  bool takes_unsigned_weights;
+  Support (*support)();
+  Index speed;  // the lanes that it multiplies, in the time of one of float32's
+  // The rest of a row's last lane holds any integers, or a float's zero. Up to a vector past it is
+  // written. For bfloat16, x may have any float type, and is rounded.
+  void (*pack_inputs)(const Input& x, const Rows& rows, float* to, Index pitch);
+  // As Microkernels::pack. The rest of the last lane is zero.
+  void (*pack_weights)(const Input& w, const Rows& rows, float* panels, Index panel_step);
+  void (*igemm)(const IgemmArgs&);
+  const WinogradKernels* winograd;  // if its lanes hold the transforms of int8 weights exactly
+  // For bfloat16's dw, whose lanes hold two pixels.
+  void (*pair_rows)(const PairArgs&);
+  void (*wgrad)(const WgradArgs&);
 };
 
 // to = clamp(steps(rows of an array)). It writes exactly the elements that it reads.
@@ -384,13 +395,8 @@ struct Microkernels {
   void (*igemm)(const IgemmArgs&);
   void (*wgrad)(const WgradArgs&);
   void (*pack)(const Input& from, const Rows& rows, float* panels, Index panel_step);
-  // Of some channels of a tile's 6x6 pixels.
-  void (*winograd_input)(const float* const* pixels, Index first, Index count, float* to,
-                         Index plane_step);
-  Index (*winograd_weights)(const WinogradWeightArgs&);  // returns how many taps are zero
-  // Returns in how many channels one output is tiny beside another, or kNotFinite.
-  int (*winograd_output)(const WinogradOutputArgs&);
-  // The transpose of winograd_output, for 4x4 pixels of dy. It adds them to `sums`, if any.
+  WinogradKernels winograd;
+  // The transpose of winograd.output, for 4x4 pixels of dy. It adds them to `sums`, if any.
   void (*winograd_dy)(const float* const* pixels, Index first, Index count, float* to,
                       Index plane_step, float* sums);
   // Returns how many steps its direct sums took, or kNotFinite.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ukernels/activations.h"
+#include "ukernels/steps.h"
 #include "ukernels/storage.h"
 
 namespace jk::JK_ISA {
@@ -25,6 +26,15 @@ JK_INLINE void ForEachVector(const Rows& r, Index pitch, Use use) {
   for (; rows > 0; --rows, at += step, own += pitch) {
     ForEachVector(count, [&](Index c, Index n) JK_LAMBDA { use(at + c, own + c, n); });
   }
+}
+
+// For sums that are all of the vector of channels from `first`.
+template <int kCount>
+JK_INLINE void ApplySteps(const ChannelSteps& steps, Index first, Vec (&sums)[kCount]) {
+  ApplySteps(steps, [&](auto use) JK_LAMBDA {
+    JK_UNROLL for (Vec& sum : sums)
+        use(sum, [&](const float* row) JK_LAMBDA { return Load(row + first); });
+  });
 }
 
 // Calls use(load), where load(offset, lanes) is the input times the epilogue's derivative. Where

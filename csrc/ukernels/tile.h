@@ -4,16 +4,34 @@
 // first-level cache while the panels stream past, so the multiply-add units bound its speed.
 //
 // A lane holds four bytes of the depth: one float, two bfloat16 or several integers. So the types
-// differ only in their Dot, whose Add(sum, a, b) takes each as the bits of a Vec.
+// differ only in their Dot, whose Add(sum, a, b) takes each as the bits of a Vec. Where an
+// instruction can multiply by one lane of a, the Dot also has AddByLane<lane>(sum, a, b), and no
+// unit is spent on broadcasting.
 #pragma once
 
 #include "ukernels/finish.h"
 
 namespace jk::JK_ISA {
 
+JK_INLINE Support SupportIf(bool is_present, bool is_faster = true) {
+  return !is_present ? Support::kAbsent : is_faster ? Support::kPreferred : Support::kPresent;
+}
+
 // No arithmetic touches the bits.
 JK_INLINE Vec SplatLane(const float* from) {
   return BitCast<Vec>(*reinterpret_cast<const std::int32_t*>(from) - Bits{});
+}
+
+template <class Dot, class = void>
+constexpr bool kIsByLane = false;
+template <class Dot>
+constexpr bool kIsByLane<Dot, std::void_t<decltype(&Dot::template AddByLane<0>)>> = true;
+
+// Calls use(lane) for each of four, whose value is a constant.
+template <int kLane = 0, class Use>
+JK_INLINE void ForEachLane(Use use) {
+  use(std::integral_constant<int, kLane>());
+  if constexpr (kLane < 3) ForEachLane<kLane + 1>(use);
 }
 
 constexpr int kPanelVectors = JK_REGISTERS / 8;
@@ -24,6 +42,24 @@ JK_INLINE bool IsPadding(const float* const* rows, int count) {
     if (rows[r] != rows[0]) return false;
   }
   return true;
+}
+
+// Four steps, from one vector of each row. With 24 sums, that leaves two registers for the panel.
+template <class Dot, int kRows, int kVectors>
+JK_INLINE void StepsByLane(const float* const (&rows)[kRows], Index k, const float*& panel,
+                           Vec (&sums)[kRows][kVectors]) {
+  Vec a[kRows];
+  JK_UNROLL for (int r = 0; r < kRows; ++r) a[r] = Load(rows[r] + k);
+  ForEachLane([&](auto lane) JK_LAMBDA {
+    JK_UNROLL for (int v = 0; v < kVectors; ++v) {
+      if (v % 2 == 0) Opaque(panel);
+      const Vec b = Load(panel + lane * kPanel + v * kLanes);
+      JK_UNROLL for (int r = 0; r < kRows; ++r) {
+        Dot::template AddByLane<decltype(lane)::value>(sums[r][v], a[r], b);
+      }
+    }
+  });
+  panel += 4 * kPanel;
 }
 
 template <class Dot, int kRows, int kVectors>
@@ -63,7 +99,11 @@ JK_INLINE void IgemmTile(const IgemmArgs& p, Index row, Index column, const floa
       JK_UNROLL for (Index line = 0; line < kRowBytes; line += kLineBytes) {
         __builtin_prefetch(reinterpret_cast<void*>(ahead + line), 0, 2);
       }
-      JK_UNROLL for (int i = 0; i < 4; ++i) step(k + i);
+      if constexpr (kIsByLane<Dot>) {
+        StepsByLane<Dot>(a, k, panel, sums);
+      } else {
+        JK_UNROLL for (int i = 0; i < 4; ++i) step(k + i);
+      }
     }
     for (; k < 0; ++k) Opaque(k), step(k);
   }

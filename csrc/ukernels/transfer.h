@@ -3,7 +3,6 @@
 
 #include "ukernels/quantiser.h"
 #include "ukernels/rows.h"
-#include "ukernels/steps.h"
 
 namespace jk::JK_ISA {
 
@@ -12,15 +11,6 @@ JK_INLINE bool IsClamped(const Clamp& c) { return c.low == c.low || c.high == c.
 // Whether a tile can clamp its sums and store them straight from its registers.
 JK_INLINE bool IsPlain(const Output& o) {
   return o.type == Type::kF32 && o.activation.does_nothing && !o.residual && !o.derivative;
-}
-
-// For sums that are all of the vector of channels from `first`.
-template <int kCount>
-JK_INLINE void ApplySteps(const ChannelSteps& steps, Index first, Vec (&sums)[kCount]) {
-  ApplySteps(steps, [&](auto use) JK_LAMBDA {
-    JK_UNROLL for (Vec& sum : sums)
-        use(sum, [&](const float* row) JK_LAMBDA { return Load(row + first); });
-  });
 }
 
 __attribute__((noinline)) void ReadBytes(const Input& from, const Rows& r, float* to, Index pitch) {

@@ -23,7 +23,11 @@
 
 #define JK_INLINE inline __attribute__((always_inline))
 #define JK_LAMBDA __attribute__((always_inline))
+#ifdef __clang__
+#define JK_UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define JK_UNROLL _Pragma("GCC unroll 64")
+#endif
 
 namespace jk::JK_ISA {
 

@@ -20,6 +20,21 @@ JK_INLINE void PrefetchRows(RowsAhead& next) {
   }
 }
 
+// The last vector of a moves back over its neighbour, so that nothing past the rows is read.
+template <class Dot, int kRows, int kVectors>
+JK_INLINE void StepByLane(const float* a, const Vec (&b)[kVectors], Vec (&sums)[kRows][kVectors]) {
+  JK_UNROLL for (int next = 0; next < kRows; next += 4) {
+    const int first = Min(next, kRows - 4);
+    const Vec from_a = Load(a + first);
+    ForEachLane([&](auto lane) JK_LAMBDA {
+      if (first + lane < next) return;
+      JK_UNROLL for (int v = 0; v < kVectors; ++v) {
+        Dot::template AddByLane<decltype(lane)::value>(sums[first + lane][v], from_a, b[v]);
+      }
+    });
+  }
+}
+
 template <class Dot, int kVectors, int kRows = WgradRows(kVectors)>
 __attribute__((noinline)) void WgradBands(const WgradArgs& p, Index row, Index rows, Index bands) {
   if constexpr (kRows > 1) {
@@ -43,6 +58,7 @@ __attribute__((noinline)) void WgradBands(const WgradArgs& p, Index row, Index r
       Vec b[kVectors];
       JK_UNROLL for (int v = 0; v < kVectors; ++v) b[v] = Load(panel + v * kLanes);
       panel += kPitch;
+      if constexpr (kIsByLane<Dot> && kRows >= 4) return StepByLane<Dot>(a, b, sums);
       JK_UNROLL for (int r = 0; r < kRows; ++r) {
         const Vec from_a = SplatLane(a + r);
         JK_UNROLL for (int v = 0; v < kVectors; ++v) Dot::Add(sums[r][v], from_a, b[v]);

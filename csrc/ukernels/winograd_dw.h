@@ -9,7 +9,7 @@
 
 namespace jk::JK_ISA {
 
-// The transposes of TransformSums and of TransformTaps, which give dw.
+// The transposes of FloatPoints::Sums and of FloatPoints::Taps, which give dw.
 template <class Put>
 JK_INLINE void TransformDy(Vec d0, Vec d1, Vec d2, Vec d3, Put put) {
   const Vec even_a = (d0 + d2 * kA2) * float(kAtA), odd_a = d1 + d3 * kA2;

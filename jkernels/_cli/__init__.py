@@ -1,8 +1,8 @@
 """The `jkernels` command."""
 
 import json
+import math
 import os
-import resource
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -45,10 +45,18 @@ def implementation(trial: Trial) -> dict[str, str]:
     return {"implementation": first.backend, "reason": "; ".join([first.kernel, *notes])}
 
 
-def _require_memory(trial: Trial) -> None:
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def _host_bytes() -> float:
+    if sys.platform == "win32":
+        return math.inf  # It never overcommits, so an array that is too large fails at once.
+    import resource
+
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))
-    host = min([host, *(limit for limit in limits if limit != resource.RLIM_INFINITY)])
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(limit for limit in limits if limit != resource.RLIM_INFINITY)])
+
+
+def _require_memory(trial: Trial) -> None:
+    host = _host_bytes()
     device = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", host)
     for where, needed, limit in (
         ("host", trial.peak_bytes, host),

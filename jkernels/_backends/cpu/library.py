@@ -87,8 +87,8 @@ def opened() -> ctypes.CDLL:
 def load() -> Library:
     if path() is None:
         return Library(
-            missing="its library was not built. That needs a C++17 compiler, whose errors you "
-            "can see by installing jkernels again with pip's --verbose --no-cache-dir"
+            missing="its library was not built. Install jkernels with pip, with a C++17 compiler "
+            "and without wheel.cmake=false"
         )
     try:
         library = opened()

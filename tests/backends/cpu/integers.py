@@ -5,7 +5,7 @@ import itertools
 
 import numpy as np
 
-from jkernels._backends.cpu.integer import DEPTHWISE, IGEMM
+from jkernels._backends.cpu.integer import DEPTHWISE, IGEMM, WINOGRAD
 from jkernels._core import Axis, Epilogue
 from jkernels._core.epilogue import named_activation
 from jkernels._ops.conv.integer import IntegerConvolution, Quantiser
@@ -59,6 +59,14 @@ class Quantised(Named):
             limits = np.iinfo(dtype)
             if self.data == "noise":
                 return random.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+            if self.data == "signs":  # Some tiles have those of a row of Winograd's transforms.
+                sizes = np.array(shape) if shape is self.shape else np.array([1, 1, *shape[2:]])
+                rows, columns = (
+                    random.integers(2, size=np.where(np.arange(4) == n, 1, sizes)) for n in (1, 2)
+                )
+                return np.broadcast_to(
+                    np.where(rows ^ columns, limits.min, limits.max), shape
+                ).astype(dtype)
             extreme = max(limits.min, limits.max, key=abs)
             return np.where(random.random(shape) < 0.98, extreme, limits.max).astype(dtype)
 
@@ -84,7 +92,8 @@ class Quantised(Named):
         facts = of_w, of_y, self.zero_point is not None, quantiser
         op = IntegerConvolution(axes, inputs, self.outputs, *facts, epilogue=steps)
         y = z.astype(np.int64).astype(of_y) if of_y.kind in "iu" else z
-        return Exact({"igemm": IGEMM, "depthwise": DEPTHWISE}[self.kernel], op, arrays, {"y": y})
+        kernel = {"igemm": IGEMM, "winograd": WINOGRAD, "depthwise": DEPTHWISE}[self.kernel]
+        return Exact(kernel, op, arrays, {"y": y})
 
 
 _SAME, _STEPS = (3, 1, 1, 1, 1), ("scale", "bias", "residual", "relu")
@@ -101,6 +110,20 @@ ALL = [
     Quantised((1, 3, 4, 5, 9), 32, _SAME, types="int8 int8 float32", steps=_STEPS),
     Quantised((2, 400, 40), 33, types="uint8 uint8 float32", steps=("scale", "silu")),
     Quantised((2, 5, 6, 12), 17, (2, 1, 1, 2, 1, 3), types="int8 int8 float32", zero_point=7),
+    *(
+        case.but(kernel="winograd")
+        for case in [
+            # The largest sum that it takes, and the largest transforms.
+            Quantised((1, 5, 6, 1820), 9, _SAME, 1, "uint8 int8 int32", data="extremes"),
+            Quantised((2, 22, 21, 130), 24, _SAME, 1, "uint8 int8 int32", data="signs"),
+            Quantised((2, 22, 21, 130), 24, _SAME, zero_point=127, data="signs"),
+            Quantised((3, 1, 1, 1), 1, _SAME),
+            Quantised((2, 9, 14, 33), 81, (3, 1, 1, 4, -1), zero_point=-128),
+            Quantised((3, 30, 19, 32), 32, _SAME, 1, "uint8 int8 int8", 131, _STEPS),
+            Quantised((1, 14, 14, 200), 96, (3,), 1, "int8 int8 float32", None, _STEPS),
+            Quantised((2, 10, 9, 38), 17, _SAME, 2, "int8 int8 float32", 5, ("scale", "silu")),
+        ]
+    ),
     *(
         case.but(kernel="depthwise")
         for case in [

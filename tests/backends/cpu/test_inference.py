@@ -183,6 +183,20 @@ def test_the_block_handler_checks_its_layers(layer, changes, message):
         run_changed(BLOCKS[3].trial(best.panel), best.name.decode(), layer, **changes)
 
 
+@pytest.mark.parametrize(
+    ("case", "message"),
+    [
+        (integers.Quantised((1, 4, 4, 1821), 2, (3,)), "too long"),
+        (integers.Quantised((1, 4, 4, 16), 2, (3,), types="int8 uint8 int32"), "int8 weights"),
+        (integers.Quantised((1, 9, 9, 16), 2, (3, 2)), "no stride"),
+    ],
+    ids=str,
+)
+def test_winograd_declines_integers_that_it_cannot_sum_exactly(case, message):
+    trial = case.but(kernel="winograd").trial(0)
+    assert message in trial.kernel.unsupported(trial.problem)
+
+
 def test_weights_that_were_packed_for_another_instruction_set_are_read():
     best = library.load().best
     trial = BLOCKS[3].trial(best.panel)

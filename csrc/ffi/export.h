@@ -1,3 +1,0 @@
-#pragma once
-
-#define JK_EXPORT extern "C" __attribute__((visibility("default")))
