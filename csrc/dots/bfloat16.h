@@ -30,21 +30,17 @@ void PackInputs(const Input& x, const Rows& r, float* to, Index pitch) {
   });
 }
 
-// If the weights are float32, they were widened from bfloat16.
+// Weights that are float32, and that are not to be rounded, were widened from bfloat16.
 inline void PackWeights(const Input& w, const Rows& r, float* panels, Index panel_step) {
   const Index step = r.step;
-  const void* const data = w.data;
-  WithType(w.type, [&](auto type) JK_LAMBDA {
-    constexpr Type kType = decltype(type)::value;
-    constexpr Index kBytes = kType == Type::kF32 ? 4 : 2;
-    const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(data) + 8 * step * kBytes;
+  WithWeights(w, [&](auto load, Index bytes) JK_LAMBDA {
+    const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(w.data) + 8 * step * bytes;
     for (Index left = r.rows, at = r.at; left > 0; left -= 2, at += 2 * step, panels += kPanel) {
       ForEachVector(r.count, [&](Index c, Index lanes) JK_LAMBDA {
         const Index row = c / kLanes % 2;  // The two rows take turns, as a line holds two vectors.
-        __builtin_prefetch(reinterpret_cast<void*>(ahead + (at + row * step + c) * kBytes));
+        __builtin_prefetch(reinterpret_cast<void*>(ahead + (at + row * step + c) * bytes));
         Store(panels + c / kPanel * panel_step + c % kPanel,
-              Paired(LoadAs<kType>(data, at + c, lanes),
-                     left > 1 ? LoadAs<kType>(data, at + step + c, lanes) : Vec{}));
+              Paired(load(at + c, lanes), left > 1 ? load(at + step + c, lanes) : Vec{}));
       });
     }
   });

@@ -75,10 +75,12 @@ void TakeBuffers(Words& w, Operands& o, const Kernel& kernel, Convolution& p,
     p.planar_weights &= p.is_prepared;
   } else {
     o.Take(w, kWeights, "w", weights, any);
+    o.rounds_weights = kernel.packs && !p.backward && !p.planar_weights && w.Flag("rounds_weights");
   }
   // A layer within a block has no x of its own. No other type is ever narrowed.
   for (const Role role : {kSource, kForwardInput, kWeights}) {
-    if (o[role] && o[role].type != Type::kBF16) p.dot = nullptr;
+    const bool is_rounded = role == kWeights && o.rounds_weights;
+    if (o[role] && o[role].type != Type::kBF16 && !is_rounded) p.dot = nullptr;
   }
   if (o.source)
     p.moves_pixels = o.source->plan().moves_pixels(), p.part_unit = PartUnit(p, *o.source, kernel);

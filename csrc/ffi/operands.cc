@@ -144,6 +144,7 @@ Arrays Operands::Bind(const std::vector<Buffer>& buffers, const Microkernels& uk
   }
   a.target = is_backward ? Output{data[kTarget], slots_[kTarget].type} : a.epilogue;
   a.forward_input = input(kForwardInput), a.stored_weights = input(kWeights);
+  a.stored_weights.rounds = rounds_weights;
   a.weights = widens_weights ? widened(kWeights, false) : floats(kWeights);
   const bool is_ragged = stretch_ % uk.lanes;
   a.steps = {widened(kBias, is_ragged),

@@ -91,7 +91,7 @@ class Operands {
   // operation and the threads a hand-over.
   Arrays Bind(const std::vector<Buffer>&, const Microkernels&, std::vector<Scratch>& copies) const;
 
-  bool is_backward = false, widens_weights = false;
+  bool is_backward = false, widens_weights = false, rounds_weights = false;
   std::shared_ptr<const SourceOperands> source;
 
  private:

@@ -38,6 +38,7 @@ struct Input {
   const Gathered* gathered = nullptr;  // in place of the data. Only a View reads it.
   Index first_pixel = 0;               // of that
   std::int32_t zero_point = 0;         // of 8-bit integers, which is taken from them
+  bool rounds = false;                 // weights to bfloat16, as they are packed
 };
 
 // To 8 bits: the nearest integer to value / scale + zero_point, within the bounds.

@@ -13,7 +13,9 @@ inline Index Bytes(Type type) {
 inline bool HasBound(const Clamp& c) { return c.low == c.low || c.high == c.high; }
 
 // A plain array can be read, or written and clamped, without a pass through scratch.
-inline bool IsPlain(const Input& in) { return in.type == Type::kF32 && !in.saved && !in.gathered; }
+inline bool IsPlain(const Input& in) {
+  return in.type == Type::kF32 && !in.saved && !in.gathered && !in.rounds;
+}
 inline bool IsPlain(const Output& o) {
   return o.type == Type::kF32 && o.activation.does_nothing && !o.residual && !o.derivative &&
          !o.embedding;

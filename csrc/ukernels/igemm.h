@@ -22,23 +22,21 @@ struct MultiplyAdd {
 
 void Pack(const Input& from, const Rows& r, float* to, Index panel_step) {
   const Index whole = r.count / kPanel * kPanel;
-  WithType(from.type, [&](auto type) JK_LAMBDA {
-    constexpr Type kType = decltype(type)::value;
-    constexpr Index kBytes = kType == Type::kF32 ? 4 : 2;
+  WithWeights(from, [&](auto load, Index bytes) JK_LAMBDA {
     // Rows are short and far apart, so the hardware is slow to find each.
-    const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(from.data) + 6 * r.step * kBytes;
+    const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(from.data) + 6 * r.step * bytes;
     for (Index row = 0, at = r.at; row < r.rows; ++row, at += r.step) {
       float* own = to + row * kPanel;
       for (Index c = 0; c < whole; c += kPanel, own += panel_step) {
         JK_UNROLL for (Index i = 0; i < kPanel; i += kLanes) {
-          if (i * kBytes % kLineBytes == 0) {
-            __builtin_prefetch(reinterpret_cast<void*>(ahead + (at + c + i) * kBytes));
+          if (i * bytes % kLineBytes == 0) {
+            __builtin_prefetch(reinterpret_cast<void*>(ahead + (at + c + i) * bytes));
           }
-          Store(own + i, LoadAs<kType>(from.data, at + c + i, kLanes));
+          Store(own + i, load(at + c + i, kLanes));
         }
       }
       ForEachVector(r.count - whole, [&](Index c, Index lanes) JK_LAMBDA {
-        Store(own + c, LoadAs<kType>(from.data, at + whole + c, lanes));
+        Store(own + c, load(at + whole + c, lanes));
       });
     }
   });

@@ -211,4 +211,21 @@ JK_INLINE void WithType(Type type, Use use) {
   use(std::integral_constant<Type, Type::kF16>());
 }
 
+// Calls use(load, the bytes of an element), where load(offset, lanes) gives weights as floats.
+template <class Use>
+JK_INLINE void WithWeights(const Input& w, Use use) {
+  const void* const data = w.data;
+  if (w.rounds && w.type == Type::kF32) {
+    const auto load = [=](Index at, Index n) JK_LAMBDA {
+      return RoundedTo(Type::kBF16, LoadAs<Type::kF32>(data, at, n));
+    };
+    return use(load, 4);
+  }
+  WithType(w.type, [&](auto type) JK_LAMBDA {
+    constexpr Type kType = decltype(type)::value;
+    use([=](Index at, Index n) JK_LAMBDA { return LoadAs<kType>(data, at, n); },
+        kType == Type::kF32 ? 4 : 2);
+  });
+}
+
 }  // namespace jk::JK_ISA

@@ -65,6 +65,34 @@ void SumRows(const Input& from, const Rows& r, float* to) {
   });
 }
 
+// Calls put(offset in the array, value, lanes) with the activation of each get(offset in the array,
+// offset in scratch, lanes). These are three loops, as a processor cannot overlap the steps of one
+// so long.
+template <class Function, class Get, class Put>
+JK_INLINE void ForEachActivated(const Rows& r, Index pitch, float alpha, Get get, Put put) {
+  if constexpr (std::is_same_v<Function, Identity>) {
+    ForEachVector(r, pitch,
+                  [&](Index at, Index own, Index n) JK_LAMBDA { put(at, get(at, own, n), n); });
+  } else {
+    constexpr std::uint32_t kHeld = 64;
+    Vec held[kHeld];
+    for (Index c = 0; c < r.count; c += kHeld * kLanes) {
+      const std::uint32_t count = Min(r.count - c, kHeld * kLanes);
+      const Index rows = kHeld / ((count + std::uint32_t(kLanes) - 1) / std::uint32_t(kLanes));
+      for (Index row = 0; row < r.rows; row += rows) {
+        const Rows piece = {r.at + row * r.step + c, Min(rows, r.rows - row), count, r.step};
+        Vec *next = held, *end = held;
+        ForEachVector(piece, pitch, [&](Index at, Index own, Index n) JK_LAMBDA {
+          *end++ = get(at, row * pitch + c + own, n);
+        });
+        for (Vec* z = held; z < end; ++z) *z = Function::At(*z, alpha).value;
+        ForEachVector(piece, pitch,
+                      [&](Index at, Index, Index n) JK_LAMBDA { put(at, *next++, n); });
+      }
+    }
+  }
+}
+
 template <Type kType, class Function>
 void WriteAs(const float* from, Index pitch, const Output& out, const Rows& r) {
   const Vec low = Splat(out.clamp.low), high = Splat(out.clamp.high);
@@ -83,12 +111,15 @@ void WriteAs(const float* from, Index pitch, const Output& out, const Rows& r) {
   // So is a result in bfloat16, or one that is rounded to that between the layers of a block.
   const bool is_narrow = kType == Type::kBF16 || (kType == Type::kF32 && cast_after == Type::kBF16);
   if (kIsTuned && is_narrow && cast_before != Type::kF16 && !(residual || derivatives)) {
-    return ForEachVector(r, pitch, [&](Index at, Index own, Index n) JK_LAMBDA {
-      Vec z = Load(from + own);
-      if (cast_before == Type::kBF16) z = RoundedTo(Type::kBF16, z);
-      z = AtMost(AtLeast(Function::At(z, alpha).value, low), high);
-      StoreAs<kType>(values, at, kType == Type::kF32 ? RoundedTo(Type::kBF16, z) : z, n);
-    });
+    const auto get = [&](Index, Index own, Index) JK_LAMBDA {
+      const Vec z = Load(from + own);
+      return cast_before == Type::kBF16 ? RoundedTo(Type::kBF16, z) : z;
+    };
+    return ForEachActivated<Function>(
+        r, pitch, alpha, get, [&](Index at, Vec y, Index n) JK_LAMBDA {
+          y = AtMost(AtLeast(y, low), high);
+          StoreAs<kType>(values, at, kType == Type::kF32 ? RoundedTo(Type::kBF16, y) : y, n);
+        });
   }
   ForEachVector(r, pitch, [&](Index at, Index own, Index n) JK_LAMBDA {
     Vec z = RoundedTo(cast_before, Load(from + own));
@@ -115,11 +146,11 @@ void Quantise(const float* from, Index pitch, const Output& out, const Rows& r) 
   const float alpha = out.activation.alpha;
   const void* const residual = out.residual;
   std::uint8_t* const to = static_cast<std::uint8_t*>(out.data);
-  ForEachVector(r, pitch, [&](Index at, Index own, Index n) JK_LAMBDA {
-    Vec z = Load(from + own);
-    if (residual) z += LoadAs<Type::kF32>(residual, at, n);
-    z = AtMost(AtLeast(Function::At(z, alpha).value, low), high);
-    StoreBytes(to + at, Quantised(q, z), n);
+  const auto get = [&](Index at, Index own, Index n) JK_LAMBDA {
+    return residual ? Load(from + own) + LoadAs<Type::kF32>(residual, at, n) : Load(from + own);
+  };
+  ForEachActivated<Function>(r, pitch, alpha, get, [&](Index at, Vec y, Index n) JK_LAMBDA {
+    StoreBytes(to + at, Quantised(q, AtMost(AtLeast(y, low), high)), n);
   });
 }
 

@@ -31,6 +31,7 @@ PASSES = (
     weights.read_weights_as_stored,
     weights.multiply_as_stored,
     weights.pack_weights,
+    weights.round_weights_as_packed,
     blocks.form_blocks,
     memory.keep_inputs,
     memory.normalise_in_place,

@@ -126,6 +126,15 @@ def integers(x):
     return conv(x, w[:, :, :1]) * np.float32(2**-12), conv(x, w, lhs_dilation=(2, 2))
 
 
+def rounded(levels, x, w):
+    """Integers by Winograd, and float32 weights that a layer rounds. Every sum is exact."""
+    numbers, whole = ("NHWC", "HWIO", "NHWC"), jnp.round(127 * w).astype(np.int8)
+    options = {"dimension_numbers": numbers, "preferred_element_type": np.int32}
+    sums = lax.conv_general_dilated(levels, whole, (1, 1), "SAME", **options)
+    y = _conv(x.astype(jnp.bfloat16), (jnp.sign(w) * 1.001).astype(jnp.bfloat16), 2)
+    return sums, y.astype(np.float32)
+
+
 def each_kernel(xs, ws):
     """Lone layers. Each is on another kernel."""
     layouts = ["NCHW"] * 6 + ["NHWC"] * 3
@@ -150,6 +159,11 @@ ARGUMENTS = {
     weights_first: [_numbers(2, 32, 20, 20), [_first(taps, 32, 32) for taps in (3, 1, 2, 3)]],
     branches: [_numbers(2, 12, 14, 16), [_weights(3, 32, 16), _weights(3, 28, 16)]],
     integers: [np.int8(127 * _numbers(2, 7, 6, 16))],
+    rounded: [
+        np.int8(127 * _numbers(2, 24, 24, 64)),
+        np.sign(_numbers(2, 9, 8, 64)),
+        _numbers(3, 3, 64, 64),
+    ],
     each_kernel: [
         [*[_numbers(2, 6, 9, 10)] * 6, *[_numbers(2, 9, 10, 6)] * 2, _numbers(2, 1, 90, 1)],
         [

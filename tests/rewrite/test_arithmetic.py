@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jkernels as jk
+from jkernels._rewrite.explain import entries
 from tests import structured
 from tests.kernels import backends, epilogues
 from tests.rewrite.programs import arguments, conv
@@ -78,6 +79,30 @@ def test_a_cast_of_the_weights():
     x = np.full((1, 8, 8, 2), 1024, jnp.bfloat16)
     for y in both(f, x, np.float32([1.0003, -1]).reshape(1, 1, 2, 1)):
         np.testing.assert_array_equal(y, np.zeros((1, 8, 8, 1)))
+
+
+CASTING = {
+    "dense": (lambda x, w: conv(x, w.astype(x.dtype)), np.s_[:], 1),
+    "product": (lambda x, w: jax.nn.relu(jnp.dot(x, w.astype(x.dtype))), np.s_[0, 0], 1),
+    "depthwise": (lambda x, w: conv(x, w.astype(x.dtype)), np.s_[:, :, :1], 1),
+    "read_twice": (lambda x, w: conv(x, own := w.astype(x.dtype)) + own[0, 0, 0], np.s_[:], 0),
+}
+
+
+@pytest.mark.parametrize("name", CASTING)
+def test_a_layer_rounds_float32_weights_itself(name):
+    """They are whole numbers, but for a part that the cast drops."""
+    f, taps, count = CASTING[name]
+    x, w = np.sign(X).astype(jnp.bfloat16), np.sign(W[taps]) * np.float32(1.001)
+    found = [e.problem.op.rounds_weights for e in entries(jk.accelerate(f), x, w) if e.problem]
+    assert sum(found) == count
+    assert_identical(f, x, w)
+    for transform in (
+        lambda f: jax.grad(lambda x, w: f(x, w)[0, :3, :3].sum(), (0, 1)),
+        lambda f: lambda x, w: jax.vmap(f, (None, 0))(x, jnp.stack([w, -w])),
+    ):
+        fast, plain = (jax.jit(transform(own))(x, w) for own in (jk.accelerate(f), f))
+        jax.tree.map(np.testing.assert_array_equal, fast, plain)
 
 
 def narrowed(z):

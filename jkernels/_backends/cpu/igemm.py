@@ -50,7 +50,7 @@ class Igemm(ConvolutionKernel):
 
     def descriptor(self, problem: Problem) -> Words:
         op = problem.op
-        own = {"weights_first": op.weights_first, "panel": op.panel}
+        own = {name: getattr(op, name) for name in ("weights_first", "panel", "rounds_weights")}
         return super().descriptor(problem) | own | {"mirrors_weights": _mirrors(problem)}
 
     def backward_weights(self, problem: Problem, w: Any, undo: bool = False) -> Any:

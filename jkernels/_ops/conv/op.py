@@ -46,6 +46,7 @@ class Convolution(Op):
     x_first: bool = False  # whether x and dx are too, and are transposed round the kernel
     panel: int = 0  # If its weights are constants, prepared in panels: how wide those are.
     is_paired: bool = False  # whether those hold two inputs' bfloat16 in the place of each float32
+    rounds_weights: bool = False  # whether w is float32, and stands for its cast to bfloat16
 
     @property
     def is_backward(self) -> bool:
@@ -204,8 +205,10 @@ class Convolution(Op):
         arrays = dict(arrays)
         if self.weights_first and "w" in arrays:
             arrays["w"] = jnp.moveaxis(arrays["w"], self._first_axes, (-1, -2))
+        if self.rounds_weights:
+            arrays["w"] = arrays["w"].astype(self.weight_dtype)
         if not self.panel:
-            return self.replace(weights_first=False), arrays
+            return self.replace(weights_first=False, rounds_weights=False), arrays
         w = arrays.pop("panels")
         w = jnp.moveaxis(w.reshape(*w.shape[:-1], self.panel, -1), (-3, -1), (-4, -3))
         w = w.reshape(*w.shape[:-4], *self.kernel, self.in_per_group, -1)[..., : self.out_per_group]

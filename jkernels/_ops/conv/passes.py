@@ -88,7 +88,7 @@ class Forward(Convolution, WithDerivatives):
         return primitive.bind(self, ("y",), **arrays)["y"]
 
     def jvp(self, results: Names, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
-        if self.panel:
+        if self.panel or self.rounds_weights:
 
             def unprepared(arrays: Arrays) -> Arrays:
                 op, arrays = self.with_ordinary_weights(arrays)
@@ -137,7 +137,8 @@ class Forward(Convolution, WithDerivatives):
             raise TypeError(
                 "a convolution can be transposed in x or in w, and only without activation or clamp"
             )
-        if self.panel or self.epilogue.split(self.epilogue.matching(("bias",)))[1]:
+        has_later_steps = self.epilogue.split(self.epilogue.matching(("bias",)))[1]
+        if self.panel or self.rounds_weights or has_later_steps:
             function = functools.partial(primitive.bind, self, ("y",), **known)
             return autodiff.transposed(lambda own: function(**own), unknown, cotangents)
         x, w = (known["x"] if "w" in unknown else None), (known["w"] if "x" in unknown else None)

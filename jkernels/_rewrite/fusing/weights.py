@@ -1,4 +1,4 @@
-"""Spares each call the work on its weights: transposing them, and packing those that are known."""
+"""Spares each call the work on its weights: transposing, casting, and packing known ones."""
 
 import functools
 from collections.abc import Callable
@@ -105,6 +105,28 @@ def _packed(graph: Graph, node: Node) -> tuple[Forward, dict[str, Value]] | None
         panels = constant(constants.shared(pack(constants.array(w))))
     op = op.replace(panel=panel, is_paired=is_paired, weights_first=False)
     return op, operands | {"panels": panels}
+
+
+def round_weights_as_packed(graph: Graph) -> None:
+    """float32 w -> cast to bfloat16 -> layer  =>  w -> a layer that rounds its weights"""
+    for node in [*graph.nodes] if graph.target.takes_networks else ():
+        op = node.op
+        if not isinstance(op, Forward) or op.is_w_first or node not in graph.nodes:
+            continue
+        w = node.operands.get("w")
+        while w and graph.sole_reader(w) and w.producer and moves.is_reshape(w.producer):
+            w = w.producer.inputs[0]
+        if not w or not graph.sole_reader(w) or not (cast := w.made_by("convert_element_type")):
+            continue
+        (wide,) = cast.inputs
+        if (wide.aval.dtype, w.aval.dtype) != (jnp.float32, jnp.bfloat16):
+            continue
+        if moves.is_plain_float(wide.aval) and not constants.is_known(wide):
+            (own,) = graph.splice(node, jnp.reshape, wide, node.operands["w"].shape)
+            op, operands = op.replace(rounds_weights=True), node.operands | {"w": own}
+            graph.replace(
+                node.outputs, layer.bind(graph, node, op, node.params["results"], operands)
+            )
 
 
 def folded(graph: Graph, row: Value) -> Value:

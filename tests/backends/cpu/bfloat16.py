@@ -7,6 +7,7 @@ import numpy as np
 
 from tests.backends.cpu import attention, inference
 from tests.backends.cpu.cases import FIRST, _conv, _pointwise
+from tests.backends.cpu.guards import DENSE, WINOGRAD_TRIALS
 from tests.backends.cpu.inference import Joined, Layer, Trial, WeightsFirst
 from tests.backends.cpu.sources import Gathering, Piece
 from tests.cases import ROUNDING, Named, assert_close
@@ -39,6 +40,30 @@ class Paired(Named):
             arrays = arrays | {f"{index}.{name}": array for name, array in own.items()}
             layers.append(layer)
         return Narrowed(kernel, op.replace(layers=(*layers,)), arrays, expected)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounded(Named):
+    """The weights are float32, and nearly half a step from the bfloat16 that they stand for."""
+
+    case: Layer
+
+    def trial(self, panel):
+        kernel, op, arrays, expected = self.case.trial(panel)
+        w = np.float32(arrays["w"]) * np.float32(1 + 2**-9 - 2**-16)
+        return Trial(kernel, op.replace(rounds_weights=True), arrays | {"w": w}, expected)
+
+
+class Witness:
+    """A call whose answer is 0 on a dot product, which rounds the gated x, and not if widened."""
+
+    def trial(self, panel):
+        kernel, op, arrays, expected = Joined(
+            (1, 9, 2), ((16, 1, 1),), last=(), extra="gate", dtype="bfloat16"
+        ).trial(panel)
+        values = {"x": [1 + 2**-7, -1 - 2**-6], "gate": [1 + 2**-7, 1], "0.w": 1}
+        arrays = {name: np.full_like(arrays[name], own) for name, own in values.items()}
+        return Trial(kernel, op, arrays, {"y": np.zeros_like(expected["y"])})
 
 
 def _paired(op, arrays):
@@ -82,11 +107,16 @@ _GATHERINGS = [
     ]
     for form in ("forward", "prepared", "gradients")
 ]
+STRUCTURED = [
+    own.but(case=own.case.but(dtype="bfloat16")) for own in WINOGRAD_TRIALS if own.case == DENSE
+]
 LAYERS = [*map(Paired, _LAYERS)]
 ALL = [
     *LAYERS,
     *(Paired(WeightsFirst(own.case, own.algorithm, own.steps, own.form)) for own in _LAST[::2]),
     *(Paired(own.but(dtype="bfloat16")) for own in _BLOCKS),
     *map(Paired, _GATHERINGS),
+    *(Rounded(own) for own in _LAST if own.form == "forward"),
+    Rounded(Layer(_conv((2, 10, 9, 36), (3, 3), 1, 24, dtype="bfloat16"), "winograd")),
     *(Paired(own.but(dtype="bfloat16")) for own in attention.ALL),
 ]

@@ -62,6 +62,12 @@ def test_bfloat16_on_each_dot_product_and_widened(case):
             trial.check(run(trial, own.isa, tile=own.tile))
 
 
+def test_a_dot_product_runs_if_and_only_if_it_is_named():
+    trial = bfloat16.Witness().trial(0)
+    for own in trial.kernel.configurations(trial.problem):
+        assert (run(trial, own.isa, tile=own.tile)["y"] == (0 if own.tile else 2**-14)).all()
+
+
 @pytest.mark.parametrize("case", [IGEMMS[13], BLOCKS[3], bfloat16.LAYERS[17]], ids=str)
 def test_weights_that_were_prepared_for_another_processor(case):
     trial = case.trial(24)
