@@ -19,6 +19,13 @@ from benchmarks.sweep import summary
 
 ROOT = Path(__file__).parents[1]
 TIMES = "\N{MULTIPLICATION SIGN}"
+KINDS = {
+    "agent": "An RL policy under `scan`",
+    "simulator": "A PDE solver under `scan`",
+    "unet_3d": "A 3D U-Net",
+    "mobilenet_v2": "MobileNetV2, with depthwise layers",
+    "resnet_18": "ResNet-18, with dense 2D layers",
+}
 _PLACE = re.compile(r"(<!-- figures: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -61,7 +68,7 @@ def _networks(table: str, other: str) -> str:
     return _table(heading, map(line, _rows(table)))
 
 
-def _variants() -> str:
+def _variants(table: str) -> str:
     def line(row: Row) -> list[str]:
         layout = row["layout"].replace("_", "-")
         return [
@@ -79,7 +86,7 @@ def _variants() -> str:
         "Type",
         *_heading("with constant weights or `grad` inside"),
     ]
-    return _table(heading, map(line, _rows("variants")))
+    return _table(heading, map(line, _rows(table)))
 
 
 def _cores() -> str:
@@ -144,8 +151,27 @@ def _summary() -> str:
     return _table(heading, lines)
 
 
-def _machine() -> str:
-    run = _runs("inference")[0]
+def _gains() -> str:
+    def cells(network: str, table: str) -> list[str]:
+        (ratios,) = (MODELS.speedups(row) for row in _rows(table) if row["network"] == network)
+        return [_times(ratios["jax"]), _times(ratios[FASTEST])]
+
+    lines = (
+        [title, *cells(name, "inference"), *cells(name, "training")]
+        for name, title in KINDS.items()
+    )
+    heading = [
+        "",
+        "Inference, against plain JAX",
+        "The fastest peer",
+        "Training, against plain JAX",
+        "PyTorch",
+    ]
+    return _table(heading, lines)
+
+
+def _machine(table: str = "inference") -> str:
+    run = _runs(table)[0]
     versions = f"JAX {run['jax']}, PyTorch {run['torch']} and OpenVINO {run['openvino']}"
     return f"Measured on {run['device']}, with {run['isa']} kernels; {versions}.\n"
 
@@ -155,7 +181,13 @@ TABLES: dict[str, Callable[[], str]] = {
     "summary": _summary,
     "inference": functools.partial(_networks, "inference", "with constant weights"),
     "training": functools.partial(_networks, "training", "with `grad` inside"),
-    "variants": _variants,
+    "gains": _gains,
+    **{
+        name: functools.partial(_variants, name)
+        for name in ("variants", "with_dots", "without_dots")
+    },
+    "machine_with_dots": functools.partial(_machine, "with_dots"),
+    "machine_without_dots": functools.partial(_machine, "without_dots"),
     "cores": _cores,
     "layers": _layers,
     "sweep": _sweep,

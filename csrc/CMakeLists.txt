@@ -11,9 +11,11 @@ execute_process(
 list(GET JAXLIB 0 JAXLIB_VERSION)
 list(GET JAXLIB 1 JAXLIB_DIR)
 
-add_library(jkernels MODULE ffi/estimate.cc ffi/handlers.cc ffi/simulation.cc ffi/version1.cc)
+add_library(jkernels SHARED ffi/estimate.cc ffi/handlers.cc ffi/simulation.cc ffi/version1.cc)
+# ctypes loads it, and takes this name on every system.
 set_target_properties(jkernels PROPERTIES PREFIX lib SUFFIX .so)
 target_compile_definitions(jkernels PRIVATE JK_JAXLIB_VERSION="${JAXLIB_VERSION}")
 target_include_directories(jkernels SYSTEM PRIVATE ${JAXLIB_DIR}/include)
 target_link_libraries(jkernels PRIVATE kernels)
-install(TARGETS jkernels DESTINATION jkernels/_backends/cpu)
+set(FOLDER jkernels/_backends/cpu)
+install(TARGETS jkernels LIBRARY DESTINATION ${FOLDER} RUNTIME DESTINATION ${FOLDER})

@@ -14,6 +14,13 @@ endif()
 if(MSVC)
   set(GNU_FLAG /clang:) # clang-cl takes GCC's flags after this.
 endif()
+# A result must not depend on which copy of a loop found it. With "fast", Clang fuses a multiply-add
+# in some copies and not in others. GCC before 14 fuses none with "on".
+if(CMAKE_COMPILER_IS_GNUCXX)
+  set(CONTRACTION fast)
+else()
+  set(CONTRACTION on)
+endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG ${GNU_FLAG}-fno-tree-vectorize")
 
 include(CheckCXXCompilerFlag)
@@ -37,7 +44,7 @@ function(add_object name source lanes registers tile)
   target_compile_definitions(
     ${name} PRIVATE JK_ISA=${name} JK_LANES=${lanes} JK_REGISTERS=${registers} JK_TILE=${tile})
   target_compile_options(
-    ${name} PRIVATE ${GNU_FLAG}-ffp-contract=fast ${GNU_FLAG}-fno-strict-aliasing ${ARGN})
+    ${name} PRIVATE ${GNU_FLAG}-ffp-contract=${CONTRACTION} ${GNU_FLAG}-fno-strict-aliasing ${ARGN})
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 

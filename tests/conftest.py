@@ -4,22 +4,31 @@ from pathlib import Path
 import jax
 import pytest
 
+# A test with one of these marks runs only under the flag of that name.
+OPTIONAL = {
+    "assemble": "compile for Hopper, with no card",
+    "bochs": "run AVX-512 and AMX in an emulator",
+    "build": "compile C++: under the sanitizer, for NEON, and to install",
+    "cross": "build for macOS, Windows and Arm",
+    "frameworks": "run Flax, Equinox, Keras and Qwix",
+    "huge": "run tests that need 20 GiB",
+    "libtpu": "compile for TPUs; only tests/compile-tpu may pass this",
+    "peers": "compare with PyTorch and XNNPACK",
+    "pretrained": "download and check ResNets",
+    "sweep": "run the long sweeps of cases",
+}
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run on a real Hopper card")
-    parser.addoption(
-        "--assemble", action="store_true", help="also compile for Hopper, with no card"
-    )
     parser.addoption("--tpu", action="store_true", help="run only the tests for a real TPU")
-    parser.addoption("--libtpu", action="store_true", help="for tests/compile-tpu to pass")
-    parser.addoption("--frameworks", action="store_true", help="also compare with PyTorch and Flax")
-    parser.addoption("--pretrained", action="store_true", help="also download and check ResNets")
-    parser.addoption("--bochs", action="store_true", help="also run AVX-512 in an emulator")
-    parser.addoption("--sweep", action="store_true", help="also run the long sweeps of cases")
-    parser.addoption("--huge", action="store_true", help="also run tests that need 20 GiB")
+    for name, purpose in OPTIONAL.items():
+        parser.addoption(f"--{name}", action="store_true", help=f"also {purpose}")
 
 
 def pytest_configure(config):
+    for name in OPTIONAL:
+        config.addinivalue_line("markers", f"{name}: runs only under --{name}")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if config.option.assemble:  # The CUDA plugin's run-time libraries are not needed.
         os.environ["JAX_SKIP_CUDA_CONSTRAINTS_CHECK"] = "1"
@@ -47,8 +56,7 @@ def _is_offline():
 
 
 def pytest_collection_modifyitems(config, items):
-    flags = ("assemble", "bochs", "frameworks", "huge", "libtpu", "pretrained", "sweep")
-    unwanted = [name for name in flags if not config.getoption(name)]
+    unwanted = [name for name in OPTIONAL if not config.getoption(name)]
     unwanted.append("host" if config.option.gpu else "card")
     dropped = [
         item

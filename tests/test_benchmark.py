@@ -136,7 +136,7 @@ def test_cost_counts_no_padding():
     assert layer.cost("forward", 4) == (2 * 7 * 7 * 10, 4 * 18 * 10)
 
 
-@pytest.mark.frameworks
+@pytest.mark.peers
 @pytest.mark.parametrize("network", sweep([*NETWORKS], slice(1, None, 5)))
 def test_a_network_is_the_same_in_pytorch(network):
     from benchmarks.models import with_jax, with_torch

@@ -22,7 +22,7 @@ def blocks():
     for page in PAGES:
         found = re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text(encoding="utf-8"))
         for number, code in enumerate(found, 1):
-            marks = [pytest.mark.frameworks] * ("nnx." in code)
+            marks = [pytest.mark.frameworks, pytest.mark.nnx] * ("nnx." in code)
             yield pytest.param(code, id=f"{page.stem}-{number}", marks=marks)
 
 

@@ -22,6 +22,16 @@ x, w = np.random.default_rng(0).random((2, 9, 9, 24)), np.linspace(-1, 1, 216).r
 np.testing.assert_allclose(jk.depthwise_conv(x, w), jk.reference.depthwise_conv(x, w), atol=1e-5)
 print(jax.jit(jk.depthwise_conv).lower(x, w).as_text())
 print(jk.explain(jk.depthwise_conv, x, w))
+
+def network(x, dense):
+    for groups, taps in ((1, dense), (24, w), (1, dense[:1, :1])):
+        numbers = "NHWC", "HWIO", "NHWC"
+        y = jax.lax.conv_general_dilated(x, taps, (1, 1), "SAME", None, None, numbers, groups)
+        x = jax.nn.silu(y)
+    return x.mean((1, 2))
+
+dense = np.sin(np.arange(9 * 24 * 24)).reshape(3, 3, 24, 24) / 9
+np.testing.assert_allclose(jax.jit(jk.accelerate(network))(x, dense), network(x, dense), atol=1e-6)
 """
 
 
@@ -41,10 +51,10 @@ def source(tmp_path, monkeypatch):
     return folder
 
 
-def output_after_install(tmp_path, requirement, **env):
+def output_after_install(tmp_path, *arguments, **env):
     target, libraries = tmp_path / "site", tmp_path / "libraries"
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", target]
-    run(*pip, requirement, env=os.environ | env)
+    run(*pip, *arguments, env=os.environ | env)
     # Borrow this environment's JAX, but not its jkernels.
     libraries.mkdir()
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
@@ -58,8 +68,10 @@ def output_after_install(tmp_path, requirement, **env):
     return output
 
 
-def test_from_the_wheel_of_the_sdist(tmp_path, source, monkeypatch):
+def test_from_the_wheel_of_the_sdist(tmp_path, source, require, monkeypatch):
     monkeypatch.setenv("PATH", f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}")
+    require(shutil.which("clang++"), "clang")  # Every other build of the library is by the default.
+    monkeypatch.setenv("CXX", "clang++")
     run(source / ".ci" / "dist", tmp_path)
     shutil.rmtree(source)
     (_,), (wheel,) = tmp_path.glob("*.tar.gz"), tmp_path.glob("*-manylinux*.whl")
@@ -73,8 +85,15 @@ def test_from_a_git_url(tmp_path, source):
     assert "@jkernels_forward" in output_after_install(tmp_path, f"git+{source.as_uri()}")
 
 
-def test_with_no_compiler(tmp_path, source):
-    output = output_after_install(tmp_path, source, CXX=str(tmp_path / "absent"))
+def test_a_failed_build_is_an_error_that_names_the_way_round(tmp_path, source):
+    command = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source]
+    env = os.environ | {"CXX": "false"}
+    failed = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert failed.returncode
+    assert "-C wheel.cmake=false" in failed.stderr
+    assert not [*tmp_path.glob("*.whl")]
+
+    output = output_after_install(tmp_path, "-C", "wheel.cmake=false", source, CXX="false")
     assert "@jkernels_forward" not in output
     assert "C++17 compiler" in output
     assert output.count("UserWarning: jkernels runs on XLA") == 1

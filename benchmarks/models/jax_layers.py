@@ -47,9 +47,9 @@ class Layers:
         return self._biased(y) if bias else y
 
     def upsample(self, x: Any, outputs: int) -> Any:
-        inputs, numbers = x.shape[self.axis], self._numbers(2)
-        w = self.take((2, 2, outputs, inputs), 0, inputs**-0.5).astype(x.dtype)
-        y = lax.conv_transpose(x, w, (2, 2), "VALID", None, numbers, transpose_kernel=True)
+        inputs, numbers, twos = x.shape[self.axis], self._numbers(x.ndim - 2), (2,) * (x.ndim - 2)
+        w = self.take((*twos, outputs, inputs), 0, inputs**-0.5).astype(x.dtype)
+        y = lax.conv_transpose(x, w, twos, "VALID", None, numbers, transpose_kernel=True)
         return self._biased(y)
 
     def dense(self, x: Any, outputs: int) -> Any:
@@ -83,13 +83,13 @@ class Layers:
         return activations.plain("silu" if self.job.smooth and "relu" in name else name)(x)
 
     def max_pool(self, x: Any, taps: int, padding: int, stride: int = 2) -> Any:
-        window = self._window(taps, stride, padding)
+        window = self._window(x, taps, stride, padding)
         if self.job.smooth:
-            return lax.reduce_window(x, 0.0, lax.add, *window) / taps**2
+            return lax.reduce_window(x, 0.0, lax.add, *window) / taps ** (x.ndim - 2)
         return lax.reduce_window(x, -jnp.inf, lax.max, *window)
 
     def average_pool(self, x: Any) -> Any:
-        return lax.reduce_window(x, 0.0, lax.add, *self._window(2, 2, 0)) / 4
+        return lax.reduce_window(x, 0.0, lax.add, *self._window(x, 2, 2, 0)) / 4
 
     def pool(self, x: Any) -> Any:
         return x.mean(self._space(x), keepdims=True)
@@ -101,10 +101,10 @@ class Layers:
         return jnp.split(x, count, self.axis)
 
     def reflect(self, x: Any, padding: int) -> Any:
-        return jnp.pad(x, self._in_space((0, 0), (padding, padding)), "reflect")
+        return jnp.pad(x, self._in_space(x, (0, 0), (padding, padding)), "reflect")
 
     def resize(self, x: Any, method: str) -> Any:
-        shape = [size * times for size, times in zip(x.shape, self._in_space(1, 2), strict=True)]
+        shape = [size * times for size, times in zip(x.shape, self._in_space(x, 1, 2), strict=True)]
         return jax.image.resize(x, shape, method)
 
     def add_positions(self, x: Any) -> Any:
@@ -115,6 +115,9 @@ class Layers:
         q, k, v = (self._last(a).reshape(len(a), -1, heads, shape[-1] // heads) for a in (q, k, v))
         scores = jnp.einsum("nqhd,nkhd->nhqk", q / math.sqrt(q.shape[-1]), k)
         return self._back(jnp.einsum("nhqk,nkhd->nqhd", jax.nn.softmax(scores), v).reshape(shape))
+
+    def repeat(self, step: Callable[[Any], Any], x: Any, times: int) -> Any:
+        return lax.scan(lambda x, _: (step(x), None), x, length=times)[0]
 
     def recur(self, cell: Callable[[Any, Any], Any], x: Any, steps: int, width: int) -> Any:
         state = self._back(jnp.zeros((len(x), 1, 1, width), x.dtype))
@@ -134,16 +137,16 @@ class Layers:
     def _space(self, x: Any) -> tuple[int, ...]:
         return tuple(range(1 + self.is_first, x.ndim - 1 + self.is_first))
 
-    def _in_space(self, other: Any, spatial: Any) -> list[Any]:
-        """A value for each axis of an image."""
-        return [spatial if axis - self.is_first in (1, 2) else other for axis in range(4)]
+    def _in_space(self, x: Any, other: Any, spatial: Any) -> list[Any]:
+        """A value for each axis of x."""
+        return [spatial if axis in self._space(x) else other for axis in range(x.ndim)]
 
-    def _window(self, taps: int, stride: int, padding: int) -> tuple[Any, Any, Any]:
-        pads = self._in_space((0, 0), (padding, padding))
-        return self._in_space(1, taps), self._in_space(1, stride), pads
+    def _window(self, x: Any, taps: int, stride: int, padding: int) -> tuple[Any, Any, Any]:
+        pads = self._in_space(x, (0, 0), (padding, padding))
+        return self._in_space(x, 1, taps), self._in_space(x, 1, stride), pads
 
     def _numbers(self, rank: int) -> tuple[str, str, str]:
-        space = "HW"[:rank]
+        space = "DHW"[-rank:]
         data, w = (f"NC{space}", f"OI{space}") if self.is_first else (f"N{space}C", f"{space}IO")
         return data, w, data
 

@@ -14,7 +14,7 @@ class Layers(Protocol):
     def conv(
         self, x: Any, outputs: int, taps: int, stride: int, padding: int, groups: int, bias: bool
     ) -> Any: ...
-    def upsample(self, x: Any, outputs: int) -> Any: ...  # a transposed 2x2 layer with stride 2
+    def upsample(self, x: Any, outputs: int) -> Any: ...  # a transposed layer: 2 taps, stride 2
     def dense(self, x: Any, outputs: int) -> Any: ...
     def batch_norm(self, x: Any) -> Any: ...
     def layer_norm(self, x: Any) -> Any: ...
@@ -30,6 +30,7 @@ class Layers(Protocol):
     def resize(self, x: Any, method: str) -> Any: ...  # to twice the side: "nearest" or "bilinear"
     def add_positions(self, x: Any) -> Any: ...  # a learned vector for each token
     def attend(self, q: Any, k: Any, v: Any, heads: int) -> Any: ...  # among all the pixels
+    def repeat(self, step: Callable[[Any], Any], x: Any, times: int) -> Any: ...  # as in recur
     def recur(self, cell: Callable[[Any, Any], Any], x: Any, steps: int, width: int) -> Any:
         """`cell(state, frame)` for each of the frames in x's channels, with the same parameters."""
 
@@ -92,15 +93,15 @@ def resnet(depths: Sequence[int], expansion: int, nn: Layers, x: Any) -> Any:
     return nn.dense(nn.pool(x), CLASSES)
 
 
-def unet(nn: Layers, x: Any) -> Any:
+def unet(widths: Sequence[int], nn: Layers, x: Any) -> Any:
     def twice(x: Any, width: int) -> Any:
         return _unit(nn, _unit(nn, x, width, 3, then="relu"), width, 3, then="relu")
 
-    widths, skips = (16, 32, 64, 128), []
+    skips = []
     for width in widths:
         skips.append(twice(x, width))
         x = nn.max_pool(skips[-1], 2, 0)
-    x = twice(x, 256)
+    x = twice(x, 2 * widths[-1])
     for width in reversed(widths):
         x = twice(nn.concatenate(skips.pop(), nn.upsample(x, width)), width)
     return nn.conv(x, 8, 1, 1, 0, 1, bias=True)
@@ -243,6 +244,18 @@ def agent(nn: Layers, x: Any) -> Any:
     return nn.dense(nn.recur(cell, x, EPISODE, 256), 18)
 
 
+def simulator(nn: Layers, x: Any) -> Any:
+    """A learned solver of a PDE, over eight steps of time."""
+
+    def step(fields: Any) -> Any:
+        y = fields
+        for _ in range(3):
+            y = nn.activate(nn.conv(y, 32, 3, 1, 1, 1, True), "gelu")
+        return fields + nn.scale(nn.conv(y, 4, 3, 1, 1, 1, True))
+
+    return nn.repeat(step, x, 8)
+
+
 _MOBILENET = (
     (1, 16, 1, 1, 3),
     (6, 24, 2, 2, 3),
@@ -268,7 +281,8 @@ NETWORKS: dict[str, Callable[[Layers, Any], Any]] = {
     "convnext_t": convnext_t,
     "resnet_18": functools.partial(resnet, (2, 2, 2, 2), 1),
     "resnet_50": functools.partial(resnet, (3, 4, 6, 3), 4),
-    "unet": unet,
+    "unet": functools.partial(unet, (16, 32, 64, 128)),
+    "unet_3d": functools.partial(unet, (16, 32, 64)),
     "speech": speech,
     "densenet_121": densenet_121,
     "detector": detector,
@@ -277,8 +291,17 @@ NETWORKS: dict[str, Callable[[Layers, Any], Any]] = {
     "whisper_tiny": whisper_tiny,
     "image_to_image": image_to_image,
     "agent": agent,
+    "simulator": simulator,
 }
-_WITHOUT_KINKS = ("efficientnet_b0", "convnext_t", "speech", "diffusion", "hybrid", "whisper_tiny")
+_WITHOUT_KINKS = (
+    "efficientnet_b0",
+    "convnext_t",
+    "speech",
+    "diffusion",
+    "hybrid",
+    "whisper_tiny",
+    "simulator",
+)
 WITH_KINKS = tuple(name for name in NETWORKS if name not in _WITHOUT_KINKS)
 
 
@@ -290,10 +313,12 @@ def input_shape(network: str, side: int) -> tuple[int, ...]:
 
     return {
         "unet": square(side, 16, 3),
+        "unet_3d": (*[max(side // 40, 1) * 8] * 3, 1),
         "speech": (72 * side, 1),
         "detector": square(side * 10 // 7, 32, 3),
         "diffusion": square(side // 7, 4, 4),
         "whisper_tiny": (side * 1500 // 224 * 2, 80),
         "image_to_image": square(side, 4, 3),
+        "simulator": square(side // 4, 1, 4),
         "agent": square(side * 3 // 8, 12, 4 * EPISODE),
     }.get(network, (side, side, 3))

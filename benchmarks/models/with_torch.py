@@ -24,6 +24,10 @@ _ACTIVATIONS = {
 }
 
 
+def _for_rank(name: str, x: Any) -> Any:
+    return getattr(functional, f"{name}{x.ndim - 2}d")
+
+
 class Layers:
     def __init__(self, parameters: list[Any], job: Job) -> None:
         self.parameters, self.job, self.training, self.taken = parameters, job, job.training, 0
@@ -35,7 +39,7 @@ class Layers:
     def conv(
         self, x: Any, outputs: int, taps: int, stride: int, padding: int, groups: int, bias: bool
     ) -> Any:
-        w, function = self.take(), functional.conv1d if x.ndim == 3 else functional.conv2d
+        w, function = self.take(), _for_rank("conv", x)
         if self.job.dtype == "int8":  # OpenVINO turns these into its int8 kernels.
             step = math.prod(w.shape[1:]) ** -0.5 / WEIGHT_STEPS
             steps, zeros = (
@@ -47,7 +51,7 @@ class Layers:
         return function(x, w, self.take() if bias else None, stride, padding, 1, groups)
 
     def upsample(self, x: Any, outputs: int) -> Any:
-        return functional.conv_transpose2d(x, self.take(), self.take(), 2)
+        return _for_rank("conv_transpose", x)(x, self.take(), self.take(), 2)
 
     def dense(self, x: Any, outputs: int) -> Any:
         return functional.linear(x.movedim(1, -1), self.take(), self.take()).movedim(-1, 1)
@@ -71,7 +75,7 @@ class Layers:
         return _ACTIVATIONS[name](x)
 
     def max_pool(self, x: Any, taps: int, padding: int, stride: int = 2) -> Any:
-        return functional.max_pool2d(x, taps, stride, padding)
+        return _for_rank("max_pool", x)(x, taps, stride, padding)
 
     def average_pool(self, x: Any) -> Any:
         return functional.avg_pool2d(x, 2)
@@ -99,6 +103,13 @@ class Layers:
         y = functional.scaled_dot_product_attention(*(a.transpose(1, 2) for a in tokens))
         return y.transpose(1, 2).reshape(q.movedim(1, -1).shape).movedim(-1, 1)
 
+    def repeat(self, step: Callable[[Any], Any], x: Any, times: int) -> Any:
+        first = self.taken
+        for _ in range(times):
+            self.taken = first
+            x = step(x)
+        return x
+
     def recur(self, cell: Callable[[Any, Any], Any], x: Any, steps: int, width: int) -> Any:
         state, first = x.new_zeros(x.shape[0], width, 1, 1), self.taken
         for frame in x.chunk(steps, 1):
@@ -124,7 +135,8 @@ def images(job: Job) -> Any:
 
 
 def _tensor(array: np.ndarray) -> Any:
-    layout = torch.channels_last if array.ndim == 4 else torch.contiguous_format
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    layout = layouts.get(array.ndim, torch.contiguous_format)
     return torch.from_numpy(array).float().clone(memory_format=layout)
 
 

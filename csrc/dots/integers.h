@@ -69,13 +69,12 @@ void PackWeights(const Input& w, const Rows& r, float* panels, Index panel_step)
   for (Index left = r.rows; left > 0; left -= kDepth, from += kDepth * step, panels += kPanel) {
     for (Index c = 0; c < count; c += kLanes) {
       Words lanes{};
-      JK_UNROLL for (Index i = 0; i < kDepth; ++i) {
-        if (i >= left) break;
+      ForEachUnder<kDepth>(left, [&](int i) JK_LAMBDA {
         __builtin_prefetch(
             reinterpret_cast<void*>(std::uintptr_t(from) + (i + 8 * kDepth) * step + c));
         const Bits own = LoadBytes(from + i * step + c, Min(count - c, kLanes), is_signed);
         lanes |= (BitCast<Words>(own) & ((1 << kBits) - 1)) << (i * kBits);
-      }
+      });
       Store(panels + c / kPanel * panel_step + c % kPanel, BitCast<Vec>(lanes));
     }
   }

@@ -146,12 +146,11 @@ JK_INLINE void ForEachTap(T* at, Index step, Use use) {
 template <int kTile, class T, class Use>
 JK_INLINE void ForEachTarget(T* at, Index step, Index count, Use use) {
   Opaque(count);
-  JK_UNROLL for (int t = 0; t < kTile; ++t) {
-    if (t >= count) break;
+  ForEachUnder<kTile>(count, [&](int t) JK_LAMBDA {
     use(t, at);
     at += step;
     Opaque(at);
-  }
+  });
 }
 
 JK_INLINE Bits FirstsOfGroups(const DwconvArgs& s) { return LaneNumbers() & -s.group; }

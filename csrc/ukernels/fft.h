@@ -162,7 +162,7 @@ Index Settle(const double* from, Index count, double margin, T* to, Index* doubt
   using Narrow = typename AsDoubles<T>::Vector;
   // Nonzero in a lane that is in doubt, as a NaN always is, and an infinity.
   const auto doubt = [=](Doubles z) JK_LAMBDA {
-    if constexpr (sizeof(T) == 8) return (z > margin) | (z < -margin) ? z - z : Doubles{} + 1;
+    if constexpr (sizeof(T) == 8) return ((z > margin) | (z < -margin)) ? z - z : Doubles{} + 1;
     const Narrow gap =
         __builtin_convertvector(z + margin, Narrow) - __builtin_convertvector(z - margin, Narrow);
     return __builtin_convertvector(gap, Doubles);

@@ -29,11 +29,10 @@ JK_INLINE void TransposePart(const float* from, Index step, Index rows, Index co
     Opaque(from);
   }
   TransposeSquare(v);
-  JK_UNROLL for (int i = 0; i < kLanes; ++i, to += pitch) {
-    if (!kWhole && i >= count) break;
+  ForEachUnder<kLanes>(kWhole ? kLanes : count, [&](int i) JK_LAMBDA {
     kWhole ? Store(to, v[i]) : kHasMasks ? StoreMasked(to, v[i], rows) : StoreLanes(to, v[i], rows);
-    Opaque(to);
-  }
+    Opaque(to += pitch);
+  });
 }
 
 // Without masks, a ragged last square moves back over its neighbour.

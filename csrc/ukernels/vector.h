@@ -95,6 +95,14 @@ JK_INLINE Vec Magnitude(Vec value) { return BitCast<Vec>(BitCast<Bits>(value) & 
 
 JK_INLINE Index Min(Index a, Index b) { return a < b ? a : b; }
 
+// Calls use(i) for each i under the count, unrolled. Clang would not unroll a loop with two bounds.
+template <int kMost, int kAt = 0, class Use>
+JK_INLINE void ForEachUnder(Index count, Use use) {
+  if (kAt >= count) return;
+  use(kAt);
+  if constexpr (kAt + 1 < kMost) ForEachUnder<kMost, kAt + 1>(count, use);
+}
+
 JK_INLINE Bits LoadBits(const std::int32_t* from) {
   return BitCast<Bits>(Load(reinterpret_cast<const float*>(from)));
 }

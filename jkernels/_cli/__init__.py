@@ -1,7 +1,7 @@
 """The `jkernels` command."""
 
+import ctypes
 import json
-import math
 import os
 import sys
 from collections.abc import Sequence
@@ -45,9 +45,11 @@ def implementation(trial: Trial) -> dict[str, str]:
     return {"implementation": first.backend, "reason": "; ".join([first.kernel, *notes])}
 
 
-def _host_bytes() -> float:
+def _host_bytes() -> int:
     if sys.platform == "win32":
-        return math.inf  # It never overcommits, so an array that is too large fails at once.
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX: its size, and then the physical bytes
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return status[1]
     import resource
 
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS))

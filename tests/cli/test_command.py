@@ -89,7 +89,7 @@ def test_requests_that_cannot_run(line, message, run):
 
 
 def test_a_limit_on_the_process_s_memory(run, monkeypatch):
-    monkeypatch.setattr(_cli.resource, "getrlimit", lambda _: (2**30, 2**30))
+    monkeypatch.setattr(pytest.importorskip("resource"), "getrlimit", lambda _: (2**30, 2**30))
     status, text = run("depthwise 64x112x112x96 3x3x1x96")
     assert status == 2 and "there are 1.0" in text
 

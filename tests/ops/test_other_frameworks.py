@@ -1,4 +1,4 @@
-"""Weights from PyTorch and Flax layers work unchanged. Needs --frameworks."""
+"""Weights from PyTorch and Flax layers work unchanged."""
 
 import jax
 import numpy as np
@@ -7,9 +7,10 @@ import pytest
 import jkernels as jk
 from tests.plain import assert_trees_close
 
-pytestmark = [pytest.mark.host, pytest.mark.frameworks]
+pytestmark = pytest.mark.host
 
 
+@pytest.mark.peers
 @pytest.mark.parametrize(
     ("op", "kernel", "options"),
     [
@@ -39,6 +40,7 @@ def test_pytorch(op, kernel, options):
     assert_trees_close([getattr(jk, op)(*arrays, **options), *gradients], expected)
 
 
+@pytest.mark.frameworks
 @pytest.mark.parametrize(
     ("kernel", "stride", "padding", "dilation", "groups"),
     [
@@ -75,6 +77,7 @@ def test_flax(kernel, stride, padding, dilation, groups):
     assert_trees_close(results(ours), results(layer.apply))
 
 
+@pytest.mark.peers
 @pytest.mark.parametrize("name", ["9/8/3s2", "8/8/3d2", "L20/8/4c", "5:8>16", "8:8>16/3s2g4"])
 def test_the_benchmarks_peers_pass_its_check(name):
     from benchmarks import check, layers, with_torch, with_xnnpack

@@ -275,6 +275,7 @@ def test_training_holds_no_scores():
 
 
 @pytest.mark.frameworks
+@pytest.mark.nnx
 def test_the_layers_of_each_library(monkeypatch, tmp_path):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))

@@ -164,6 +164,7 @@ def assert_within_a_few_levels(found, expected):
 
 @pytest.mark.frameworks
 @pytest.mark.parametrize("is_static", [True, False])
+@pytest.mark.nnx
 def test_qwix(is_static):
     import qwix
     from flax import linen

@@ -29,6 +29,7 @@ def sine_loss(y):
 
 
 @pytest.mark.parametrize("padding", ["SAME", "CIRCULAR"])
+@pytest.mark.nnx
 def test_the_drop_in_in_both_of_flax_s_layers(padding):
     from flax import linen, nnx
 
@@ -89,6 +90,7 @@ def nnx_model():
         slice(None, None, 2),
     ),
 )
+@pytest.mark.nnx
 def test_nnx_keeps_its_statistics_and_random_streams(how):
     from flax import nnx
 
@@ -110,6 +112,7 @@ def test_nnx_keeps_its_statistics_and_random_streams(how):
     assert_trees_close(results(jk.accelerate), results(lambda f: f))
 
 
+@pytest.mark.nnx
 def test_an_nnx_model_in_a_closure_may_be_read_but_not_changed():
     from flax import errors, nnx
 
@@ -122,6 +125,7 @@ def test_an_nnx_model_in_a_closure_may_be_read_but_not_changed():
     assert_trees_close(jk.accelerate(lambda x: model(x))(X), model(X))
 
 
+@pytest.mark.nnx
 def test_an_nnx_step_with_a_shared_layer_keeps_what_nnx_jit_keeps():
     import optax
     from flax import nnx
@@ -143,6 +147,7 @@ def test_an_nnx_step_with_a_shared_layer_keeps_what_nnx_jit_keeps():
     assert_trees_close(trained(jk.accelerate(step)), trained(nnx.jit(step)))
 
 
+@pytest.mark.nnx
 def test_threads_share_an_nnx_model_in_eval_mode():
     """None uses `nnx.jit`, which empties a model for a moment and so races even with itself."""
     model = nnx_model()
@@ -161,6 +166,7 @@ def test_threads_share_an_nnx_model_in_eval_mode():
 
 
 @pytest.mark.parametrize("jitted", [False, True])
+@pytest.mark.nnx
 def test_nnx_keeps_changes_that_are_not_to_variables(jitted):
     from flax import nnx
 
@@ -179,6 +185,7 @@ def test_nnx_keeps_changes_that_are_not_to_variables(jitted):
     model.extra[...] = X  # It belongs to no trace.
 
 
+@pytest.mark.nnx
 def test_an_accelerated_nnx_model_trains_and_follows_the_original():
     import optax
     from flax import nnx
@@ -199,6 +206,7 @@ def test_an_accelerated_nnx_model_trains_and_follows_the_original():
     assert_trees_close(copy.deepcopy(fast)(X), expected(X))
 
 
+@pytest.mark.nnx
 def test_nnx_inference_under_plain_jit():
     model = nnx_model()
     model.eval()
@@ -289,6 +297,7 @@ def autoencoder(library):
 
 
 @pytest.mark.parametrize("library", ["equinox", "nnx"])
+@pytest.mark.nnx
 def test_every_method_of_a_model(library, monkeypatch):
     model, x = autoencoder(library)
     fast = jk.accelerate(model)
@@ -307,6 +316,7 @@ def test_every_method_of_a_model(library, monkeypatch):
     assert len(traced) == 1
 
 
+@pytest.mark.nnx
 def test_a_large_eager_call_follows_its_model():
     model, x = nnx_model(), np.resize(X, (4, 32, 32, 16))
     fast, expected = jk.accelerate(model), nnx_model()

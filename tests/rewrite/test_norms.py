@@ -155,6 +155,7 @@ def test_a_scale_that_a_layer_computes():
 
 
 @pytest.mark.frameworks
+@pytest.mark.nnx
 def test_the_layers_of_each_library(monkeypatch, tmp_path):
     monkeypatch.setenv("KERAS_BACKEND", "jax")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))

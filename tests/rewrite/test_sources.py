@@ -324,6 +324,7 @@ def test_an_embedding_joins_the_epilogue(taps):
 
 @pytest.mark.frameworks
 @pytest.mark.parametrize("mode", ["REFLECT", "CIRCULAR"])
+@pytest.mark.nnx
 def test_the_padding_of_each_library(mode):
     import equinox
     from flax import linen, nnx

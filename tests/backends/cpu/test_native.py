@@ -1,208 +1,37 @@
-"""The C++ kernels outside XLA: under AddressSanitizer, and cross-compiled for NEON."""
+"""The C++ kernels outside XLA: under AddressSanitizer, and on emulated processors."""
 
-import dataclasses
-import functools
-import io
-import os
 import platform
 import shutil
-import subprocess
-import sysconfig
-from pathlib import Path
 
 import jax
-import numpy as np
 import pytest
 
-from jkernels._backends.cpu import library
-from jkernels._backends.cpu.attention import ATTENTION
-from jkernels._backends.cpu.fir import FFT
-from jkernels._backends.cpu.igemm import WINOGRAD
-from jkernels._core import source
-from jkernels._core.kernel import Configuration
-from jkernels._ops.conv.passes import Backward
-from tests.backends.cpu import attention, between, bfloat16, inference, integers, sources
-from tests.backends.cpu.cases import EDGES, FILTERS, LARGE, PACKED, kernels_for, random_layers
-from tests.backends.cpu.guards import FFT_TRIALS, WINOGRAD_TRIALS
-from tests.cases import GENERAL, SHARED, assert_close, assert_matches_reference
-from tests.epilogues import Fused
+from tests.backends.cpu.cases import EDGES, FILTERS, LARGE, PACKED, random_layers
+from tests.backends.cpu.driver import (
+    NATIVE,
+    TRIALS,
+    build,
+    check_a_sample,
+    check_dots,
+    check_guards,
+    check_inference,
+    check_isas,
+    names_of_dots,
+    use_isas_of,
+)
+from tests.cases import GENERAL, SHARED
 
-pytestmark = [pytest.mark.host, pytest.mark.build]
-
-STEPS = ("bias", "scale", "bias", "bias", "divisor", "residual", "tanh")
-TRIALS = inference.ALL + between.ALL + attention.ALL + sources.ALL
-
-
-def build(folder, *definitions):
-    env = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
-    source = Path(__file__).parent / "native"
-    configure = ["-S", source, "-B", folder, "-GNinja", "-DCMAKE_BUILD_TYPE=Release"]
-    for arguments in ([*configure, *definitions], ["--build", folder]):
-        subprocess.run(["cmake", *arguments], check=True, env=env)
-    return folder / "driver"
+pytestmark = pytest.mark.host
 
 
-def encode(problem, kernel, arrays, isa="portable", tile=None):
-    """A call as native/driver.cc reads it, and the types of its results."""
-    arrays = {name: array.reshape(problem.shape(name)) for name, array in arrays.items()}
-    request = kernel.request(
-        problem, Configuration(kernel, isa, tile), source.grouped(problem.op, arrays)
-    )
-    operands, parts = request.operands, [f"{request.text(None)}\n".encode()]
-    results = {name.rpartition(".")[2]: np.empty(*own) for name, own in request.types.items()}
-    for buffers in (operands, results):
-        for name, array in buffers.items():
-            kind = (*library.TYPES, np.int32, bool, np.int8, np.uint8).index(array.dtype)
-            is_sent = buffers is not results and name != "saved"
-            parts.append(f"{name} {array.nbytes} {kind}\n".encode())
-            parts.append(np.asarray(array).tobytes() * is_sent)
-        parts.append(b"end 0 0\n")
-    return b"".join(parts), results
-
-
-def decode(output, results):
-    return {
-        name: np.frombuffer(output.read(like.nbytes), like.dtype).reshape(like.shape)
-        for name, like in results.items()
-    }
-
-
-def training_step(case, kernel, trial=None):
-    """The bytes of its two calls, and the check of their output."""
-    case = case.but(bias=False) if kernel is FFT else case  # It finds no dbias.
-    (x, w, bias, dy), problem = trial.arrays if trial else case.draw(), case.problem("cpu")
-    biases = {"bias": bias} if case.bias else {}
-    packing = {"segment_positions": case.segment_positions} if problem.op.packed else {}
-    _, steps = problem.op.epilogue.split_at_nonlinearity()
-    if not steps.nonlinearity.saves_output(x.dtype):
-        problem = problem.replace(results=("y", "derivative"))
-    op = Backward(**{f.name: getattr(problem.op, f.name) for f in dataclasses.fields(Backward)})
-    results = "dx", "dw", *["dbias"] * case.bias
-    back = problem.replace(op=op.replace(epilogue=steps), results=results)
-    forward, outputs = encode(problem, kernel, {"x": x, "w": w} | biases | packing)
-    saved = {"saved": dy} if steps else {}  # only for its size
-    backward, gradients = encode(back, kernel, {"dy": dy, "x": x, "w": w} | saved | packing)
-
-    def check(output):
-        y, found = decode(output, outputs)["y"], decode(output, gradients)
-        dw = kernel.backward_weights(back, found["dw"], undo=True)
-        if trial:
-            trial.check(y, found["dx"], dw)
-        else:
-            assert_matches_reference(case, y, (found["dx"], dw, found.get("dbias")))
-
-    return forward + backward, check
-
-
-def with_every_step(case, kernel):
-    fused, problem = Fused(case, STEPS), case.problem("cpu")
-    arrays, _ = fused.draw()
-    given, results = encode(problem.replace(op=fused.op), kernel, arrays)
-    return given, lambda output: assert_close(decode(output, results)["y"], fused.expected(arrays))
-
-
-def run(command, given=b""):
-    return subprocess.run(command, input=given, stdout=subprocess.PIPE, check=True).stdout
-
-
-def check_isas(driver, isas, cases, other_threads=()):
-    calls = []
-    for index, case in enumerate(cases):
-        is_wide = case.dtype == "float64"  # and so has no epilogue
-        case = case.but(bias=not is_wide, weight_dtype=None if is_wide else "float32")
-        problem = case.problem("cpu")
-        has_steps = index % 3 == 0 and not (problem.op.packed or is_wide)
-        makers = [training_step, *[with_every_step] * has_steps]
-        calls += [(case, k, *make(case, k)) for make in makers for k in kernels_for(problem)]
-    check_calls(driver, isas, calls, other_threads)
-
-
-def check_guards(driver, isas, every, other_threads=()):
-    trials = [(t, WINOGRAD) for t in WINOGRAD_TRIALS] + [(t, FFT) for t in FFT_TRIALS]
-    with jax.enable_x64():
-        calls = [(t, kernel, *training_step(t.case, kernel, t)) for t, kernel in trials[::every]]
-    check_calls(driver, isas, calls, other_threads)
-
-
-def check_calls(driver, isas, calls, other_threads, first_threads="5"):
-    given, outputs = b"".join(call[2] for call in calls), []
-    for isa in isas:
-        output = run([*driver, isa, first_threads], given)
-        for threads in other_threads:
-            assert output == run([*driver, isa, threads], given), "the threads changed a result"
-        outputs.append(io.BytesIO(output))
-    for case, kernel, _, check in calls:
-        for isa, output in zip(isas, outputs, strict=True):
-            try:
-                check(output)
-            except AssertionError as error:
-                error.add_note(f"{kernel.name} in {isa}: {case!r}")
-                raise
-    assert not any(output.read() for output in outputs)
-
-
-def check_trial(trial, results, output):
-    found = decode(output, results)
-    if "dw" in found:
-        found["dw"] = trial.kernel.backward_weights(trial.problem, found["dw"], True)
-    if trial.kernel is ATTENTION:
-        found = trial.kernel.with_summed_biases(trial.problem, found)
-    trial.check(found)
-
-
-def check_inference(driver, isas, cases, other_threads=()):
-    """Prepared weights depend on the width of the panels."""
-    for panel in {library.load().isas[isa].panel for isa in isas}:
-        own = [isa for isa in isas if library.load().isas[isa].panel == panel]
-        trials = [case.trial(panel) for case in cases]
-        calls = [encode(t.problem, t.kernel, t.arrays, own[0]) for t in trials]
-        given = b"".join(call[0] for call in calls)
-        for isa in own:
-            output = run([*driver, isa, "5"], given)
-            for threads in other_threads * (isa == isas[0]):
-                assert output == run([*driver, isa, threads], given), "the threads changed a result"
-            output = io.BytesIO(output)
-            for case, trial, (_, results) in zip(cases, trials, calls, strict=True):
-                try:
-                    check_trial(trial, results, output)
-                except AssertionError as error:
-                    error.add_note(f"{isa}: {case!r}")
-                    raise
-
-
-def check_dots(driver, isas, every=1, other_threads=(), threads="5"):
-    """Each entry of the table on the cases of its type, and the depthwise kernel for integers."""
-    for isa in isas:
-        calls = []
-        for dot in (*names_of_dots(isa).split(), None):
-            own = [case for case in integers.ALL if (case.kernel == "igemm") == bool(dot)]
-            for case in (bfloat16.ALL if dot and "bf" in dot else own)[::every]:
-                trial = case.trial(library.load().isas[isa].panel)
-                given, results = encode(trial.problem, trial.kernel, trial.arrays, isa, dot)
-                check = functools.partial(check_trial, trial, results)
-                calls.append(((dot, case), trial.kernel, given, check))
-        check_calls(driver, [isa], calls, other_threads, threads)
-
-
-def names_of_dots(isa):
-    return " ".join(dot.name.decode() for dot in library.dots(isa))
-
-
-def use_isas_of(driver, monkeypatch):
-    """Returns their names."""
-    rows = [*map(bytes.split, run(driver).splitlines())]
-    isas = {name.decode(): library.Isa(name, 8, panel=int(panel)) for name, panel, *_ in rows}
-    dots = {name.decode(): [*map(library.Dot, own)] for name, _, *own in rows}
-    monkeypatch.setattr(library, "load", lambda: library.Library(isas))
-    monkeypatch.setattr(library, "dots", dots.get)
-    return [*isas]
-
-
-def test_under_address_sanitizer(tmp_path, monkeypatch):
+@pytest.mark.build
+def test_with_clang_under_address_sanitizer(tmp_path, require, monkeypatch):
+    require(shutil.which("clang++"), "clang and libclang-rt-dev")
+    monkeypatch.setenv("CXX", "clang++")
     # Fresh scratch is all NaN, so that a result which depends on it shows.
     monkeypatch.setenv("ASAN_OPTIONS", "max_malloc_fill_size=100000000:malloc_fill_byte=255")
     # Checks by call compile three times as fast as checks in line.
-    flags = "-Og -fsanitize=address --param=asan-instrumentation-with-call-threshold=0"
+    flags = "-Og -fsanitize=address -fsanitize-address-outline-instrumentation -DJK_EXACT_SCRATCH"
     options = "-DCMAKE_BUILD_TYPE=None", "-DSKIPPED_ISAS=avx512;portable"  # "wide" stands in.
     driver = build(tmp_path, *options, f"-DCMAKE_CXX_FLAGS={flags}")
     names = use_isas_of([driver], monkeypatch)
@@ -218,6 +47,7 @@ def test_under_address_sanitizer(tmp_path, monkeypatch):
     check_dots([driver], [name for name in names if name != "wide"])
 
 
+@pytest.mark.build
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="an Arm processor runs NEON itself")
 def test_neon_under_qemu(tmp_path, require, monkeypatch):
     compiler, qemu = shutil.which("aarch64-linux-gnu-g++"), shutil.which("qemu-aarch64")
@@ -225,7 +55,6 @@ def test_neon_under_qemu(tmp_path, require, monkeypatch):
     driver = build(
         tmp_path,
         "-DCMAKE_SYSTEM_NAME=Linux",
-        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
         f"-DCMAKE_CXX_COMPILER={compiler}",
         "-DCMAKE_EXE_LINKER_FLAGS=-static",
         "-DSKIPPED_ISAS=wide;portable",
@@ -233,19 +62,14 @@ def test_neon_under_qemu(tmp_path, require, monkeypatch):
         "-DCMAKE_CXX_FLAGS=-O1",
     )
     assert use_isas_of([qemu, driver], monkeypatch)[0] == "neon"
-    check_isas([qemu, driver], ["neon"], SHARED + EDGES[::3] + PACKED[::3] + random_layers(4, 15))
-    with jax.enable_x64():
-        check_isas([qemu, driver], ["neon"], FILTERS[1::3])
-    check_guards([qemu, driver], ["neon"], 31)
-    check_inference([qemu, driver], ["neon"], TRIALS[::5])
     assert set(names_of_dots("neon").split()) == {"bfdot", "sdot", "pairs"}
-    check_dots([qemu, driver], ["neon"], 3)
+    check_a_sample([qemu, driver], ["neon"])
 
 
 @pytest.mark.bochs
 def test_avx512_and_amx_under_bochs(tmp_path, monkeypatch):
     driver = [
-        Path(__file__).parent / "native/under-bochs",
+        NATIVE / "under-bochs",
         build(tmp_path, "-DCMAKE_EXE_LINKER_FLAGS=-static", "-DSKIPPED_ISAS=wide;portable"),
     ]
     assert use_isas_of(driver, monkeypatch)[0] == "avx512"

@@ -10,6 +10,11 @@
 #include <iostream>
 #include <thread>
 
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#endif
+
 #include "ffi/call.h"
 #include "runtime/view.h"
 
@@ -46,6 +51,9 @@ void ReadAndRun(const Call& call, Index threads, Array& last_result) {
 }  // namespace
 
 int main(int argc, char** argv) {
+#ifdef _WIN32
+  _setmode(0, _O_BINARY), _setmode(1, _O_BINARY);
+#endif
   std::ios::sync_with_stdio(false);
   Isas isas = AvailableIsas();
 #ifndef JK_SKIPS_wide
