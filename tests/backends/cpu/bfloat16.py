@@ -117,6 +117,6 @@ ALL = [
     *(Paired(own.but(dtype="bfloat16")) for own in _BLOCKS),
     *map(Paired, _GATHERINGS),
     *(Rounded(own) for own in _LAST if own.form == "forward"),
-    Rounded(Layer(_conv((2, 10, 9, 36), (3, 3), 1, 24, dtype="bfloat16"), "winograd")),
     *(Paired(own.but(dtype="bfloat16")) for own in attention.ALL),
 ]
+WIDENED = [Rounded(Layer(_conv((2, 10, 9, 36), (3, 3), 1, 24, dtype="bfloat16"), "winograd"))]

@@ -26,7 +26,7 @@ from tests.epilogues import Fused
 
 NATIVE = Path(__file__).parent / "native"
 STEPS = ("bias", "scale", "bias", "bias", "divisor", "residual", "tanh")
-TRIALS = inference.ALL + between.ALL + attention.ALL + sources.ALL
+TRIALS = inference.ALL + between.ALL + attention.ALL + sources.ALL + bfloat16.WIDENED
 
 
 def build(folder, *definitions, source=NATIVE):
