@@ -86,6 +86,7 @@ def test_weights_that_were_prepared_for_another_processor(case):
         *sources.GATHERINGS[:14:3],
         *sources.GATHERINGS[2:14:3],
         sources.EMBEDDINGS[0],
+        integers.Quantised((2, 9, 10, 34), 20, (3, 1, 1, 1, 1), kernel="winograd"),
     ],
     ids=str,
 )
