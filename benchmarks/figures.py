@@ -163,9 +163,9 @@ def _gains() -> str:
     heading = [
         "",
         "Inference, against plain JAX",
-        "The fastest peer",
+        "Against the fastest peer",
         "Training, against plain JAX",
-        "PyTorch",
+        "Against PyTorch",
     ]
     return _table(heading, lines)
 

@@ -54,7 +54,9 @@ def test_integers_on_each_dot_product_and_by_definition(case):
         trial.check(run(trial._replace(kernel=own.kernel), own.isa, tile=own.tile))
 
 
-@pytest.mark.parametrize("case", sweep(bfloat16.ALL, slice(None, None, 3)) + bfloat16.WIDENED, ids=str)
+@pytest.mark.parametrize(
+    "case", sweep(bfloat16.ALL, slice(None, None, 3)) + bfloat16.WIDENED, ids=str
+)
 def test_bfloat16_on_each_dot_product_and_widened(case):
     trial = case.trial(library.load().best.panel)
     for own in trial.kernel.configurations(trial.problem):
