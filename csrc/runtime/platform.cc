@@ -59,7 +59,11 @@ Processor::Processor() {
   Set(Feature::kAmxBf16, has_avx512 && HasBits(extended.edx, 22, 24));
   Set(Feature::kAmxInt8, has_avx512 && HasBits(extended.edx, 24, 25));
   Set(Feature::kMadeByAmd, Cpuid(0).ebx == signature_AMD_ebx);
-  cache_bytes = Index(Cpuid(0x80000006).ecx >> 16) << 10;
+  // Some of Intel's servers give too small a size in AMD's leaf.
+  const Cpuid cache(4, 2);
+  const Index ways = (cache.ebx >> 22) + 1, sets = Index(cache.ecx) + 1;
+  const bool is_second_level = (cache.eax >> 5 & 7) == 2;
+  cache_bytes = is_second_level ? ways * sets * kLineBytes : (Cpuid(0x80000006).ecx >> 16) << 10;
 }
 #elif defined(__aarch64__) && defined(__linux__)
 // The bits are those of asm/hwcap.h, which an old system has only some of.
