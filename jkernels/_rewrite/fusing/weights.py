@@ -113,10 +113,12 @@ def round_weights_as_packed(graph: Graph) -> None:
         op = node.op
         if not isinstance(op, Forward) or op.is_w_first or node not in graph.nodes:
             continue
-        w = node.operands.get("w")
-        while w and graph.sole_reader(w) and w.producer and moves.is_reshape(w.producer):
-            w = w.producer.inputs[0]
-        if not w or not graph.sole_reader(w) or not (cast := w.made_by("convert_element_type")):
+        if "w" not in node.operands:
+            continue
+        *_, w = chain = moves.reshaped_from(node.operands["w"])
+        if not all(map(graph.sole_reader, chain)) or not (
+            cast := w.made_by("convert_element_type")
+        ):
             continue
         (wide,) = cast.inputs
         if (wide.aval.dtype, w.aval.dtype) != (jnp.float32, jnp.bfloat16):
