@@ -31,7 +31,11 @@ def network(x, dense):
     return x.mean((1, 2))
 
 dense = np.sin(np.arange(9 * 24 * 24)).reshape(3, 3, 24, 24) / 9
-np.testing.assert_allclose(jax.jit(jk.accelerate(network))(x, dense), network(x, dense), atol=1e-6)
+fast = jax.jit(jk.accelerate(network))
+np.testing.assert_allclose(fast(x, dense), network(x, dense), atol=1e-6)
+has_kernels = "@jkernels_" in jax.jit(jk.depthwise_conv).lower(x, w).as_text()
+assert ("stablehlo.convolution" not in fast.lower(x, dense).as_text()) or not has_kernels
+assert ("@jkernels_" in fast.lower(x, dense).as_text()) == has_kernels
 """
 
 

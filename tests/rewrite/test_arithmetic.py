@@ -91,9 +91,9 @@ CASTING = {
 
 @pytest.mark.parametrize("name", CASTING)
 def test_a_layer_rounds_float32_weights_itself(name):
-    """They are whole numbers, but for a part that the cast drops."""
+    """They are whole numbers, but for a part that the cast drops, and that would not cancel."""
     f, taps, count = CASTING[name]
-    x, w = np.sign(X).astype(jnp.bfloat16), np.sign(W[taps]) * np.float32(1.001)
+    x, w = np.sign(X).astype(jnp.bfloat16), np.float32(np.where(W[taps] > 0, 1.003, -1))
     found = [e.problem.op.rounds_weights for e in entries(jk.accelerate(f), x, w) if e.problem]
     assert sum(found) == count
     assert_identical(f, x, w)

@@ -50,7 +50,9 @@ class Rounded(Named):
 
     def trial(self, panel):
         kernel, op, arrays, expected = self.case.trial(panel)
-        w = np.float32(arrays["w"]) * np.float32(1 + 2**-9 - 2**-16)
+        # One factor for all would only scale y, by less than its own rounding.
+        signs = np.random.default_rng(0).choice([-1, 1], arrays["w"].shape)
+        w = np.float32(np.float64(arrays["w"]) * (1 + signs * (2**-9 - 2**-16)))
         return Trial(kernel, op.replace(rounds_weights=True), arrays | {"w": w}, expected)
 
 
