@@ -68,7 +68,7 @@ def _networks(table: str, other: str) -> str:
     return _table(heading, map(line, _rows(table)))
 
 
-def _variants(table: str) -> str:
+def _variants() -> str:
     def line(row: Row) -> list[str]:
         layout = row["layout"].replace("_", "-")
         return [
@@ -86,7 +86,7 @@ def _variants(table: str) -> str:
         "Type",
         *_heading("with constant weights or `grad` inside"),
     ]
-    return _table(heading, map(line, _rows(table)))
+    return _table(heading, map(line, _rows("variants")))
 
 
 def _cores() -> str:
@@ -170,8 +170,8 @@ def _gains() -> str:
     return _table(heading, lines)
 
 
-def _machine(table: str = "inference") -> str:
-    run = _runs(table)[0]
+def _machine() -> str:
+    run = _runs("inference")[0]
     versions = f"JAX {run['jax']}, PyTorch {run['torch']} and OpenVINO {run['openvino']}"
     return f"Measured on {run['device']}, with {run['isa']} kernels; {versions}.\n"
 
@@ -182,12 +182,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "inference": functools.partial(_networks, "inference", "with constant weights"),
     "training": functools.partial(_networks, "training", "with `grad` inside"),
     "gains": _gains,
-    **{
-        name: functools.partial(_variants, name)
-        for name in ("variants", "with_dots", "without_dots")
-    },
-    "machine_with_dots": functools.partial(_machine, "with_dots"),
-    "machine_without_dots": functools.partial(_machine, "without_dots"),
+    "variants": _variants,
     "cores": _cores,
     "layers": _layers,
     "sweep": _sweep,

@@ -1,8 +1,6 @@
 """Measures the figures that the README and the docs give, into benchmarks/headline.json.
 
 A second run keeps the commands that were finished, if the code and the device are the same.
-The narrow types have one table for processors with dot products for them, and one for the others.
-A run replaces only its own.
 """
 
 import argparse
@@ -13,11 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-import jax.numpy as jnp
-
 from benchmarks import harness
 from benchmarks.qualification.with_jax import describe
-from jkernels._backends.cpu import library
 
 PATH = Path(__file__).with_suffix(".json")
 
@@ -25,9 +20,6 @@ _INFERENCE = "benchmarks.models --openvino --passes inference --seconds 0.15 --b
 _ALONE = f"{_INFERENCE} 1 --compile --profile --networks"
 _TRAINING = "benchmarks.models --torch --passes training --seconds 0.15 --batch 8 --side 128"
 _FEW = "--networks mobilenet_v2 resnet_18"
-_DOTS = library.dots(library.load().best.name.decode()) if library.load().isas else []
-_HAS_DOTS = any(dot.is_preferred and dot.takes(jnp.bfloat16) for dot in _DOTS)
-_NARROW = "with_dots" if _HAS_DOTS else "without_dots"
 
 # Each is a table's name, and a command that gives some of its rows.
 COMMANDS = [
@@ -42,9 +34,9 @@ COMMANDS = [
     ("variants", f"{_INFERENCE} 8 --torch {_FEW} detector"),
     ("variants", f"{_INFERENCE} 1 --torch {_FEW} --layout channels_first"),
     ("variants", f"{_TRAINING} --networks resnet_18 --layout channels_first"),
-    (_NARROW, f"{_INFERENCE} 8 --torch {_FEW} hybrid --dtype bfloat16"),
-    (_NARROW, f"{_TRAINING} --networks resnet_18 detector --dtype bfloat16"),
-    (_NARROW, f"{_INFERENCE} 8 {_FEW} detector --dtype int8"),
+    ("variants", f"{_INFERENCE} 8 --torch {_FEW} hybrid --dtype bfloat16"),
+    ("variants", f"{_TRAINING} --networks resnet_18 detector --dtype bfloat16"),
+    ("variants", f"{_INFERENCE} 8 {_FEW} detector --dtype int8"),
     ("cores", f"benchmarks.models --passes inference --batch 1 {_FEW} unet --threads 2 4 16"),
     ("layers", "benchmarks mobilenet_v2 convnext_t --torch --xnnpack --no-lax --constant-weights"),
     ("sweep", "benchmarks.sweep --seed 5 --count 40"),
@@ -72,9 +64,6 @@ def main() -> None:
             journal.add(command=command, result=json.loads(result.read_text()))
     results = {own["command"]: own["result"] for own in journal.records}
     runs = [{"table": table, "command": own, **results[own]} for table, own in COMMANDS]
-    runs += [
-        run for run in json.loads(PATH.read_text())["runs"] if run["table"] not in dict(COMMANDS)
-    ]
     PATH.write_text(json.dumps({"version": 1, "runs": runs}, indent=1) + "\n")
     print(f"\nWrote {PATH}. Now run: benchmarks/run figures")
 
