@@ -33,9 +33,11 @@ def network(x, dense):
 dense = np.sin(np.arange(9 * 24 * 24)).reshape(3, 3, 24, 24) / 9
 fast = jax.jit(jk.accelerate(network))
 np.testing.assert_allclose(fast(x, dense), network(x, dense), atol=1e-6)
-has_kernels = "@jkernels_" in jax.jit(jk.depthwise_conv).lower(x, w).as_text()
-assert ("stablehlo.convolution" not in fast.lower(x, dense).as_text()) or not has_kernels
-assert ("@jkernels_" in fast.lower(x, dense).as_text()) == has_kernels
+lone, whole = jax.jit(jk.depthwise_conv).lower(x, w).as_text(), fast.lower(x, dense).as_text()
+if "custom_call @jkernels_" in lone:
+    assert "custom_call @jkernels_" in whole and "stablehlo.convolution" not in whole
+else:
+    assert "custom_call @jkernels_" not in whole
 """
 
 
